@@ -79,3 +79,28 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ . }}, name: bootlace}
 subjects:
   - {kind: ServiceAccount, name: bootlace, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}
+---
+# Where kubeadm keeps the range of all pods' addresses.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bootlace-kubeadm-config
+  namespace: kube-system
+  labels:
+    {{- include "bootlace.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeadm-config]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bootlace-kubeadm-config
+  namespace: kube-system
+  labels:
+    {{- include "bootlace.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bootlace-kubeadm-config}
+subjects:
+  - {kind: ServiceAccount, name: bootlace, namespace: {{ .Release.Namespace | quote }}}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bootlace_model::ingress::Reserved;
 use bootlace_model::labels::Labels;
-use bootlace_model::objects::{Change, EndpointSlice, Name, Node, Pod, Service, Update};
+use bootlace_model::objects::{Change, EndpointSlice, Name, Node, Service, Update};
 use bootlace_model::policy::Policy;
 use bootlace_model::report::Problem;
 use http_body_util::BodyExt;
@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::api::Api;
-use crate::convert::{self, Converted, VersionedApplicant};
+use crate::convert::{self, Converted, PodRole, TRUSTED_NAMESPACE, VersionedApplicant};
 use crate::link::{Failure, Link, Request};
 
 const QUEUE: usize = 256;
@@ -28,6 +28,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// How soon an API that the cluster lacks is asked for again. A new connection also does that.
 const ABSENT_RETRY: Duration = Duration::from_secs(600);
+const HINT_RETRY: Duration = Duration::from_secs(60);
 const NOT_PROXIED_ELSEWHERE: &str = "!service.kubernetes.io/service-proxy-name";
 
 /// Where a first list may come from. Every later one is current.
@@ -45,6 +46,8 @@ pub struct Collection<T> {
     paths: &'static [&'static str],
     /// A cluster may lack the API; then the collection is empty.
     optional: bool,
+    /// The agent does without it, so a refusal is no warning.
+    is_hint: bool,
     selector: String,
     /// Bounds the memory that a list needs.
     page_size: u32,
@@ -59,12 +62,12 @@ impl<T> Collection<T> {
         convert: fn(&str) -> Option<Converted<T>>,
     ) -> Self {
         let (selector, freshness) = (String::new(), Freshness::Current);
-        Self { what, paths, optional: false, selector, page_size: 500, freshness, convert }
+        Self { what, paths, optional: false, is_hint: false, selector, page_size: 500, freshness, convert }
     }
 
     fn read_as<U>(self, convert: fn(&str) -> Option<Converted<U>>) -> Collection<U> {
-        let Self { what, paths, optional, selector, page_size, freshness, .. } = self;
-        Collection { what, paths, optional, selector, page_size, freshness, convert }
+        let Self { what, paths, optional, is_hint, selector, page_size, freshness, .. } = self;
+        Collection { what, paths, optional, is_hint, selector, page_size, freshness, convert }
     }
 
     fn selecting(self, parameter: &str, selector: &str) -> Self {
@@ -99,10 +102,10 @@ impl Collection<EndpointSlice> {
     }
 }
 
-impl Collection<Pod> {
+impl Collection<PodRole> {
     /// Pods that wait for a node or have finished can be many, and have no address.
     fn pods() -> Self {
-        Self::new("Pods", &["/api/v1/pods"], convert::pod)
+        Self::new("Pods", &["/api/v1/pods"], convert::pod_role)
             .selecting("fieldSelector", "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed")
     }
 }
@@ -124,6 +127,13 @@ impl Collection<Vec<IpNet>> {
         let paths =
             &["/apis/networking.k8s.io/v1/servicecidrs", "/apis/networking.k8s.io/v1beta1/servicecidrs"];
         Self { optional: true, ..Self::new("ServiceCIDRs", paths, convert::service_ranges) }
+    }
+
+    /// RBAC grants a list of one name only to a request that selects it.
+    fn kubeadm_config() -> Self {
+        let paths = &["/api/v1/namespaces/kube-system/configmaps"];
+        Self { is_hint: true, ..Self::new("kubeadm's configuration", paths, convert::kubeadm_config) }
+            .selecting("fieldSelector", "metadata.name=kubeadm-config")
     }
 }
 
@@ -159,11 +169,61 @@ impl Api {
         tokio::spawn(follow(self.clone(), Collection::nodes(), sender.clone(), Update::Nodes));
         tokio::spawn(follow(self.clone(), services, sender.clone(), Update::Services));
         tokio::spawn(follow(self.clone(), slices, sender.clone(), Update::Slices));
-        tokio::spawn(follow(self.clone(), Collection::pods(), sender.clone(), Update::Pods));
+        tokio::spawn(follow_pods(self.clone(), sender.clone()));
+        tokio::spawn(follow(
+            self.clone(),
+            Collection::kubeadm_config(),
+            sender.clone(),
+            Update::KubeadmConfig,
+        ));
         tokio::spawn(follow(self.clone(), Collection::namespaces(), sender.clone(), Update::Namespaces));
         tokio::spawn(follow(self.clone(), Collection::policies(), sender.clone(), Update::Policies));
         tokio::spawn(follow(self.clone(), Collection::service_ranges(), sender, Update::ServiceRanges));
         receiver
+    }
+}
+
+/// One watch serves both roles. The controller manager's labels differ by distribution, so no selector finds it.
+async fn follow_pods(api: Api, out: mpsc::Sender<Update>) {
+    let (sender, mut changes) = mpsc::channel(QUEUE);
+    let forward = async {
+        while let Some(change) = changes.recv().await {
+            for update in by_role(change) {
+                let _ = out.send(update).await;
+            }
+        }
+    };
+    tokio::select! {
+        () = follow(api, Collection::pods(), sender, |change| change) => {}
+        () = forward => {}
+        () = out.closed() => {}
+    }
+}
+
+fn by_role(change: Change<PodRole>) -> Vec<Update> {
+    match change {
+        Change::Applied(name, PodRole::Networked(pod)) => vec![Update::Pods(Change::Applied(name, pod))],
+        Change::Applied(name, PodRole::ControllerManager(ranges)) => {
+            vec![Update::ControllerManagers(Change::Applied(name, ranges))]
+        }
+        Change::Deleted(name) if &*name.namespace == TRUSTED_NAMESPACE => {
+            vec![
+                Update::ControllerManagers(Change::Deleted(name.clone())),
+                Update::Pods(Change::Deleted(name)),
+            ]
+        }
+        Change::Deleted(name) => vec![Update::Pods(Change::Deleted(name))],
+        Change::Listed(all) => {
+            let (mut managers, mut pods) = (Vec::new(), Vec::with_capacity(all.len()));
+            for (name, role) in all {
+                match role {
+                    PodRole::Networked(pod) => pods.push((name, pod)),
+                    PodRole::ControllerManager(ranges) => managers.push((name, ranges)),
+                }
+            }
+            // First, so that an agent that has all its lists has the ranges too.
+            vec![Update::ControllerManagers(Change::Listed(managers)), Update::Pods(Change::Listed(pods))]
+        }
     }
 }
 
@@ -275,6 +335,8 @@ impl<T, U> Follower<T, U> {
                 Err(failure) if failure.is(StatusCode::GONE) || failure.is(StatusCode::NOT_FOUND) => {
                     self.position = None;
                 }
+                Err(_) if self.collection.is_hint && pause == LONGEST_RETRY => sleep(HINT_RETRY).await,
+                Err(_) if self.collection.is_hint => {}
                 // A server that is starting refuses for a moment, which is worth no warning.
                 Err(failure) if pause < LONGEST_RETRY && !failure.is(StatusCode::FORBIDDEN) => {}
                 Err(failure) => self.api.set_warning(self.collection.what, Some(self.problem(&failure))),
@@ -287,7 +349,12 @@ impl<T, U> Follower<T, U> {
 
     async fn list_and_watch(&mut self, link: &Link, is_new_link: &mut bool) -> Result<(), Failure> {
         if let Some(position) = self.position.as_ref().filter(|_| *is_new_link)
-            && is_in_the_future(link, position).await?
+            && is_in_the_future(
+                link,
+                position,
+                if self.collection.is_hint { &self.collection.selector } else { "" },
+            )
+            .await?
         {
             self.position = None;
         }
@@ -378,8 +445,8 @@ impl<T, U> Follower<T, U> {
 }
 
 /// After etcd is restored from a backup, a watch from a later version would wait in silence.
-async fn is_in_the_future(link: &Link, position: &Position) -> Result<bool, Failure> {
-    let body = link.call(Request::get(format!("{}?limit=1", position.path)), PAGE_TIMEOUT).await?;
+async fn is_in_the_future(link: &Link, position: &Position, selector: &str) -> Result<bool, Failure> {
+    let body = link.call(Request::get(format!("{}?limit=1{selector}", position.path)), PAGE_TIMEOUT).await?;
     let text = String::from_utf8_lossy(&body);
     let now = serde_json::from_str::<Page>(&text)?.metadata.resource_version;
     Ok(match (position.version.parse::<u64>(), now.parse::<u64>()) {

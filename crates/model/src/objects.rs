@@ -77,12 +77,18 @@ pub enum Update {
     Policies(Change<Policy>),
     /// ServiceCIDR objects. A cluster without that API lists none.
     ServiceRanges(Change<Vec<IpNet>>),
+    /// The `--cluster-cidr` of the controller managers' Pods.
+    ControllerManagers(Change<Vec<IpNet>>),
+    /// The `podSubnet` in kubeadm's ConfigMap. It never comes to an agent that may not read that.
+    KubeadmConfig(Change<Vec<IpNet>>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub uid: Box<str>,
     pub pod_cidrs: Vec<IpNet>,
+    /// On a server of k3s or RKE2: the ranges that it may take all nodes' pod CIDRs from.
+    pub cluster_cidrs: Vec<IpNet>,
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
     /// The label `topology.kubernetes.io/zone`.

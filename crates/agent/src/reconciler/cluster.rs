@@ -1,6 +1,6 @@
 //! What the watches have said so far.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bootlace_model::directory::Directory;
 use bootlace_model::objects::{Change, KubeletVerdict, Name, Node, Update};
@@ -24,6 +24,8 @@ pub struct Cluster {
     pub policies: Policies,
     pub services: ServiceTable,
     service_ranges: BTreeMap<Name, Vec<IpNet>>,
+    controller_managers: BTreeMap<Name, Vec<IpNet>>,
+    kubeadm_config: BTreeMap<Name, Vec<IpNet>>,
     /// The kinds whose first list has not come yet.
     unlisted: Vec<&'static str>,
     /// Whether a list has come since this was last taken.
@@ -39,6 +41,8 @@ impl Cluster {
             policies: Policies::default(),
             services: ServiceTable::new(settings.external_ips.allowed_cidrs.clone()),
             service_ranges: BTreeMap::new(),
+            controller_managers: BTreeMap::new(),
+            kubeadm_config: BTreeMap::new(),
             unlisted: vec![NODES, RANGES, SERVICES, SLICES, PODS, NAMESPACES, POLICIES],
             took_a_list: false,
         }
@@ -70,6 +74,14 @@ impl Cluster {
         inside.min().map(IpNet::from).into_iter().collect()
     }
 
+    /// The cluster CIDRs that the control plane's configuration names, sorted. Some may be out of use.
+    #[expect(dead_code, reason = "the network plan is about to read it")]
+    pub fn pod_ranges(&self) -> Vec<IpNet> {
+        let of_servers = self.nodes.values().map(|node| &node.cluster_cidrs);
+        let sources = self.controller_managers.values().chain(self.kubeadm_config.values()).chain(of_servers);
+        BTreeSet::from_iter(sources.flatten().copied()).into_iter().collect()
+    }
+
     /// Returns whether the node's network may have to change.
     pub fn apply(&mut self, update: Update) -> bool {
         let unlisted = self.unlisted.len();
@@ -82,6 +94,11 @@ impl Cluster {
                 self.note(RANGES, &change);
                 store(change, &mut self.service_ranges, |_, ranges| ranges)
             }
+            // Hints that a cluster may lack, so start-up does not wait for their lists.
+            Update::ControllerManagers(change) => {
+                store(change, &mut self.controller_managers, |_, ranges| ranges)
+            }
+            Update::KubeadmConfig(change) => store(change, &mut self.kubeadm_config, |_, ranges| ranges),
             Update::Pods(change) => {
                 self.note(PODS, &change);
                 self.directory.apply_pod(change);

@@ -3,6 +3,7 @@
 //! The wire types are looser than the API's: what cannot be understood becomes a flaw of that one
 //! object, and the rest of it is kept.
 
+mod cluster_cidr;
 mod ingress;
 mod node;
 mod pod;
@@ -18,6 +19,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+pub use self::cluster_cidr::{PodRole, TRUSTED_NAMESPACE, kubeadm_config, pod_role};
 pub use self::ingress::{
     VersionedApplicant, applicant, reserved_by_node, reserved_by_service_ranges, reserved_by_vip_pod,
 };

@@ -3,7 +3,7 @@
 use bootlace_model::objects::{KubeletVerdict, NetworkUnavailable, Node, NodeClaim};
 use serde::Deserialize;
 
-use super::{Converted, Fields, Metadata, read, split_list};
+use super::{Converted, Fields, Metadata, cluster_cidr, read, split_list};
 use crate::{BLOCKS_ANNOTATION, KEY_ANNOTATION, UNDERLAY_ANNOTATION};
 
 #[derive(Default, Deserialize)]
@@ -22,6 +22,10 @@ struct Labels {
 
 #[derive(Default, Deserialize)]
 struct Annotations {
+    #[serde(rename = "k3s.io/node-args")]
+    k3s_args: Option<String>,
+    #[serde(rename = "rke2.io/node-args")]
+    rke2_args: Option<String>,
     #[serde(rename = "bootlace.io/underlay")]
     underlay: Option<String>,
     #[serde(rename = "bootlace.io/pod-blocks")]
@@ -65,6 +69,7 @@ pub fn node(json: &str) -> Option<Converted<Node>> {
 fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
     let mut fields = Fields::default();
     let annotations = metadata.annotations.take().unwrap_or_default();
+    let node_args = annotations.k3s_args.iter().chain(&annotations.rke2_args);
     let addresses = |kind: &'static str| {
         status
             .addresses
@@ -77,6 +82,7 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
     let node = Node {
         uid: metadata.uid.clone(),
         pod_cidrs: fields.ranges("spec.podCIDRs", spec.pod_cidrs.iter().flatten()),
+        cluster_cidrs: node_args.flat_map(|text| cluster_cidr::of_node_args(text)).collect(),
         internal_ips: fields.addresses("status.addresses", addresses("InternalIP")),
         external_ips: fields.addresses("status.addresses", addresses("ExternalIP")),
         zone: metadata.labels.take().and_then(|labels| labels.zone).filter(|zone| !zone.is_empty()),

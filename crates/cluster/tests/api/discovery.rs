@@ -131,6 +131,7 @@ impl View {
                 Update::Namespaces(change) => apply(&mut BTreeSet::new(), change),
                 Update::Policies(change) => apply(&mut BTreeSet::new(), change),
                 Update::Slices(change) => apply(&mut self.slices, change),
+                Update::ControllerManagers(_) | Update::KubeadmConfig(_) => 0,
             };
         }
     }

@@ -1,15 +1,18 @@
 //! What an agent writes, under the chart's RBAC and admission policy.
 
+use std::collections::BTreeSet;
+
 use bootlace_cluster::{
-    BLOCKS_ANNOTATION, Freshness, KEY_ANNOTATION, REPORT_ANNOTATION, Subject, UNDERLAY_ANNOTATION,
+    Api, BLOCKS_ANNOTATION, Freshness, KEY_ANNOTATION, REPORT_ANNOTATION, Subject, UNDERLAY_ANNOTATION,
 };
 use bootlace_model::network::PublicKey;
-use bootlace_model::objects::{Name, NetworkUnavailable, NodeClaim};
+use bootlace_model::objects::{Name, NetworkUnavailable, NodeClaim, Update};
 use bootlace_model::report::{Problem, Report};
 use bootlace_model::settings::Settings;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
-use crate::control_plane::{ControlPlane, Server, call, eventually, run, tool};
+use crate::control_plane::{ControlPlane, PATIENCE, Server, call, eventually, run, tool};
 
 #[tokio::test]
 async fn an_agent_writes_its_own_fields_and_no_others() {
@@ -79,6 +82,7 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
         let error = call(&agent, "PATCH", &format!("/api/v1/{path}"), patch).await.unwrap_err().to_string();
         assert!(error.contains(refusal), "{path}: {error}");
     }
+    reads_the_cluster_cidr(&api, &agent, &server).await;
     assigns_blocks(&plane, &server).await;
 
     server.delete("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/bootlace").await;
@@ -90,6 +94,34 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
         api.state().borrow().warnings.iter().any(is_named).then_some(())
     })
     .await;
+}
+
+async fn reads_the_cluster_cidr(api: &Api, agent: &kube::Client, server: &Server) {
+    let maps = "/api/v1/namespaces/kube-system/configmaps";
+    let error = call(agent, "GET", maps, Value::Null).await.unwrap_err().to_string();
+    assert!(error.contains("cannot list"), "{error}");
+
+    let (mut updates, mut seen) = (api.watch(Freshness::Current), BTreeSet::new());
+    let mut next = async || loop {
+        let update = timeout(PATIENCE, updates.recv()).await.unwrap().unwrap();
+        let (Update::KubeadmConfig(change) | Update::ControllerManagers(change)) = update else { continue };
+        if let Some((name, Some(ranges))) = change.into_edits([].iter()).pop()
+            && seen.insert(name.clone())
+        {
+            break format!("{} {ranges:?}", name.name);
+        }
+    };
+
+    let data = json!({"ClusterConfiguration": "networking: {podSubnet: 10.244.0.0/16}"});
+    server.create(maps, json!({"metadata": {"name": "kubeadm-config"}, "data": data})).await;
+    assert_eq!(next().await, "kubeadm-config [10.244.0.0/16]");
+
+    let pods = "/api/v1/namespaces/kube-system/pods";
+    let containers =
+        json!([{"name": "main", "image": "none", "command": ["kcm", "--cluster-cidr=10.8.0.0/14"]}]);
+    let spec = json!({"nodeName": "a", "hostNetwork": true, "serviceAccountName": "bootlace", "containers": containers});
+    server.create(pods, json!({"metadata": {"name": "kube-controller-manager-a"}, "spec": spec})).await;
+    assert_eq!(next().await, "kube-controller-manager-a [10.8.0.0/14]");
 }
 
 /// Nodes `a` and `b` exist. Two agents compete to share out three blocks.
