@@ -87,8 +87,8 @@ encryption:
   enabled: false
   # WireGuard's UDP port on each node.
   port: 51871
-  # The ranges that all nodes' pod blocks come from, as in the controller manager's --cluster-cidr. Nothing leaves
-  # for them in the clear, even towards a node that the agent has not heard of yet. Not needed with ipam.pool.
+  # The ranges that all nodes' pod blocks come from. Nothing leaves for them in the clear. The agent finds them by
+  # itself, or else bars a generous range around the known blocks; set this if that range holds other hosts.
   podCIDRs: []
 
 hubble:
@@ -117,8 +117,8 @@ hubble:
 
 # How many entries each of a node's BPF maps holds.
 bpf:
-  # Two for each connection.
-  flows: 262144
+  # Two for each connection. Three quarters are for established ones. Memory is taken as the table fills.
+  flows: 524288
   # One for each address and port of a Service.
   frontends: 131072
   # The endpoints behind those frontends.

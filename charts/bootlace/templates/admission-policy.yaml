@@ -61,7 +61,8 @@ spec:
         && variables.changedAnnotations.all(k,
           variables.isPod && k == 'bootlace.io/report'
           || variables.isNodeStatus
-            && k in ['bootlace.io/underlay', 'bootlace.io/pod-blocks', 'bootlace.io/wireguard-key'])
+            && k in ['bootlace.io/underlay', 'bootlace.io/pod-blocks', 'bootlace.io/wireguard-key',
+              'bootlace.io/wireguard-port', 'bootlace.io/wireguard-optional'])
     - message: A Bootlace agent may change nothing in a spec but a Node's podCIDRs.
       reason: Forbidden
       expression: variables.changedSpec.all(k, variables.isNodeSpec && k in ['podCIDR', 'podCIDRs'])

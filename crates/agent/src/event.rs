@@ -8,7 +8,6 @@ use bootlace_cluster::ApiState;
 use bootlace_cni::protocol::{Attachment, Connected, NewPod, Reply};
 use bootlace_datapath::net::HostChanges;
 use bootlace_model::objects::Update;
-use bootlace_model::probes::Probe;
 use bootlace_model::report::Problem;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::MissedTickBehavior;
@@ -28,7 +27,6 @@ pub enum Event {
     PortProblems(Vec<Problem>),
     Vips(crate::vip::Findings),
     HostChanged,
-    Answered(Probe),
     Tick,
     Call(Call, oneshot::Sender<Reply<Option<Connected>>>),
 }

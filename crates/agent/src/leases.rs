@@ -38,8 +38,12 @@ impl Lease {
 
 /// Names the veth and its MAC address. Every release must derive the same.
 pub fn digest(attachment: &Attachment) -> u64 {
-    let hash = Sha256::digest(format!("{}/{}", attachment.container_id, attachment.ifname));
-    hash.iter().take(8).fold(0, |digest, byte| digest << 8 | u64::from(*byte))
+    fingerprint(&format!("{}/{}", attachment.container_id, attachment.ifname))
+}
+
+/// The same in every release.
+pub fn fingerprint(text: &str) -> u64 {
+    Sha256::digest(text).iter().take(8).fold(0, |digest, byte| digest << 8 | u64::from(*byte))
 }
 
 pub fn device_of(attachment: &Attachment) -> String {

@@ -14,7 +14,6 @@ mod host;
 mod install;
 mod leases;
 mod observer;
-mod pinger;
 mod publish;
 mod reconciler;
 mod serve;
@@ -78,6 +77,6 @@ pub async fn run(host: Host, identity: Identity, settings: Settings) -> anyhow::
     let flows = observer::start(&identity.node.name, &settings.hubble, api)?;
     let outlets = Outlets { news, figures, health_checks, flows };
 
-    let reconcile = move || Reconciler::new(identity.node, settings, started_at, events, outlets)?.run(inbox);
+    let reconcile = move || Reconciler::new(identity.node, settings, started_at, outlets)?.run(inbox);
     tokio::task::spawn_blocking(reconcile).await.map_err(|error| anyhow!("the reconciler failed: {error}"))?
 }

@@ -29,5 +29,9 @@ pub const UNDERLAY_ANNOTATION: &str = "bootlace.io/underlay";
 pub const BLOCKS_ANNOTATION: &str = "bootlace.io/pod-blocks";
 /// On a Node: its public WireGuard key. Removing it makes the agent replace the key.
 pub const KEY_ANNOTATION: &str = "bootlace.io/wireguard-key";
+/// On a Node that has a key: the UDP port of its WireGuard device.
+pub const WIREGUARD_PORT_ANNOTATION: &str = "bootlace.io/wireguard-port";
+/// On a Node that has a key only for the peers that have encryption on.
+pub const WIREGUARD_OPTIONAL_ANNOTATION: &str = "bootlace.io/wireguard-optional";
 /// On an agent's Pod: its report, as JSON.
 pub const REPORT_ANNOTATION: &str = "bootlace.io/report";

@@ -10,7 +10,10 @@ use serde_json::json;
 
 use crate::api::Api;
 use crate::link::Request;
-use crate::{BLOCKS_ANNOTATION, KEY_ANNOTATION, REPORT_ANNOTATION, UNDERLAY_ANNOTATION};
+use crate::{
+    BLOCKS_ANNOTATION, KEY_ANNOTATION, REPORT_ANNOTATION, UNDERLAY_ANNOTATION, WIREGUARD_OPTIONAL_ANNOTATION,
+    WIREGUARD_PORT_ANNOTATION,
+};
 
 /// What an Event is about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +31,8 @@ impl Api {
             UNDERLAY_ANNOTATION: joined(&claim.underlay),
             BLOCKS_ANNOTATION: joined(&claim.blocks),
             KEY_ANNOTATION: claim.key,
+            WIREGUARD_PORT_ANNOTATION: claim.wireguard_port.map(|port| port.to_string()),
+            WIREGUARD_OPTIONAL_ANNOTATION: claim.wireguard_is_optional.then_some("true"),
         });
         let request = Request::merge(node_status(node), &json!({"metadata": {"annotations": annotations}}));
         self.call(request).await.map(drop).with_context(|| format!("cannot annotate Node {node}"))

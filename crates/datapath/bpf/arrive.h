@@ -8,12 +8,20 @@
 #include "cleartext.h"
 #include "follow.h"
 #include "forward.h"
+#include "origin.h"
+#include "probe.h"
 
 enum origin {
     FROM_POD,
     FROM_TUNNEL,
     FROM_UPLINK,
 };
+
+INLINE bool masquerades(const struct packet *p, const struct node *node, const struct range *range) {
+    if (range && range->source_nat != SOURCE_NAT_IF_ENABLED)
+        return range->source_nat == SOURCE_NAT_ALWAYS;
+    return p->ipv6 ? node->masquerade[1] : node->masquerade[0];
+}
 
 // Decides whether a new flow needs the stack, and what it asks of netfilter there.
 // Returns whether the flow is worth an entry.
@@ -30,7 +38,9 @@ INLINE bool choose_path(struct packet *p, const struct node *node, enum origin o
     }
     if (origin != FROM_POD && !service) {
         flow->flags |= FLOW_VIA_STACK;
-        return false;
+        if (node->paths_vary && is_own_gateway(node, destination))
+            flow->traits |= TRAIT_PATH_ONLY;
+        return flow->traits & TRAIT_PATH_ONLY;
     }
 
     const struct range *range = find_range(destination);
@@ -44,9 +54,7 @@ INLINE bool choose_path(struct packet *p, const struct node *node, enum origin o
     // The replies of a backend elsewhere must come back through this node.
     if (origin != FROM_POD)
         flow->mark = kind == RANGE_PEER_BLOCK ? MARK_FROM_ROUTER : MARK_MASQUERADE;
-    else if (encrypts && kind == RANGE_PEER) // It would refuse a pod's address in the clear.
-        flow->mark = MARK_MASQUERADE;
-    else if (!(range && range->routed) && (p->ipv6 ? node->masquerade[1] : node->masquerade[0]))
+    else if (masquerades(p, node, range))
         flow->mark = MARK_MASQUERADE;
     return true;
 }
@@ -86,7 +94,9 @@ INLINE enum drop_reason judge_arrival(struct __sk_buff *skb, struct packet *p, c
         return DROP_NO_KEY;
     if (!choose_path(p, node, origin) && !replies_are_claimed(p, flow->seen_at))
         return DROP_NONE;
-    return admit_flow(skb, p, node, opens);
+    if (origin != FROM_POD && is_from_peer_host(p))
+        flow->traits |= TRAIT_FROM_PEER_HOST;
+    return admit_flow(skb, p, opens);
 }
 
 INLINE bool is_for_tunnel_port(const struct tuple *t, const struct node *node) {
@@ -115,10 +125,16 @@ INLINE int pass_inwards(struct __sk_buff *skb, const struct packet *p, const str
 }
 
 INLINE int arrive(struct __sk_buff *skb, struct packet *p, const struct node *node, enum origin origin) {
+    if (origin != FROM_POD && may_be_probe(p)) {
+        const int verdict = take_probe(skb);
+        if (verdict != PASS)
+            return verdict;
+    }
     const struct moment moment = this_moment();
     const __u32 now = moment.seconds;
     const struct flow *flow = &p->flow;
     enum drop_reason reason = DROP_NONE;
+    p->from_tunnel = origin == FROM_TUNNEL;
     recall_ports(p);
     if (!follow_flow(skb, p, node, origin == FROM_POD ? SCOPE_INSIDE : SCOPE_OUTSIDE, now, &reason)) {
         p->flow = unchanged(p, node, now);
@@ -138,7 +154,7 @@ INLINE int arrive(struct __sk_buff *skb, struct packet *p, const struct node *no
     if (rewrites && rewrite(skb, p, &flow->rewritten))
         return drop(skb, DROP_REWRITE_FAILED);
     if (hop)
-        return take_shortcut(skb, p, node, hop);
+        return take_shortcut(skb, p, hop);
     // With a Service's address as its source, the reply would fail this device's reverse path check.
     if (reply)
         return flow->flags & FLOW_SERVICE ? inject_into_host(skb, p, node)
@@ -146,7 +162,10 @@ INLINE int arrive(struct __sk_buff *skb, struct packet *p, const struct node *no
 
     // Netfilter may yet redirect a packet that we left alone, and then its way out must track it anew.
     set_mark(skb, flow->mark | (rewrites || !uses_stack(flow) ? MARK_SEEN : 0));
-    if (flow->mark == MARK_FROM_ROUTER && !reply)
+    if (flow->mark == MARK_FROM_ROUTER) {
         note_traffic(find_range(&flow->rewritten.destination), now);
+        if (declare_origin(skb, p))
+            return drop(skb, DROP_REWRITE_FAILED);
+    }
     return pass_inwards(skb, p, node, origin);
 }

@@ -23,6 +23,9 @@
 // For any loop that leaves midway. Older verifiers accept those or not by how the compiler lays them out.
 #define UNROLLED _Pragma("unroll")
 
+// Spreads a hash's input over its upper bits.
+#define GOLDEN_RATIO 0x9e3779b9u
+
 // Leaves the packet to the next program on the device, and then to the kernel.
 #define PASS TC_ACT_UNSPEC
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// With encryption on, pod traffic between nodes belongs on the WireGuard device. This keeps it off the
-// uplinks in both directions, whatever has become of that device, its routes or the agent.
+// With encryption on, pod traffic between nodes belongs on the WireGuard device. This keeps it off all
+// others in both directions, whatever has become of that device, its routes or the agent.
 #pragma once
 
 #include "report.h"
@@ -37,8 +37,16 @@ __noinline int objection_to_leaving(struct __sk_buff *skb, __u32 link_header) {
     struct ends ends;
     if (is_on_a_vlan(skb) || !read_ends(skb, link_header, &ends))
         return DROP_NONE;
-    const enum range_kind kind = kind_of(&ends.destination);
-    return kind == RANGE_PEER_BLOCK ? DROP_CLEARTEXT : kind == RANGE_KEYLESS ? DROP_NO_KEY : DROP_NONE;
+    switch (kind_of(&ends.destination)) {
+    case RANGE_PEER_BLOCK:
+        return DROP_CLEARTEXT;
+    case RANGE_KEYLESS:
+        return DROP_NO_KEY;
+    case RANGE_SERVICES:
+        return DROP_NO_ROUTE;
+    default:
+        return DROP_NONE;
+    }
 }
 
 __noinline int objection_to_arriving(struct __sk_buff *skb, __u32 link_header) {

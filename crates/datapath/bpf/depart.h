@@ -4,6 +4,10 @@
 
 #include "follow.h"
 #include "forward.h"
+#include "origin.h"
+#include "probe.h"
+
+#define LOOPBACK_IFINDEX 1
 
 enum exit {
     TO_POD,
@@ -30,6 +34,7 @@ INLINE void choose_source(const struct node *node, struct tuple *t) {
         t->source = t->destination;
         return;
     case RANGE_OUTSIDE:
+    case RANGE_SERVICES:
         break;
     }
     // The kernel's NAT may have given this port to another flow towards the same backend. A lower one is
@@ -49,30 +54,97 @@ INLINE bool replies_need_flow(const struct packet *p, enum exit exit) {
            find_service(&service, &p->tuple.source, p->tuple.source_port, IPPROTO_UDP, SCOPE_OUTSIDE, false);
 }
 
+// Whether the stack has given `p` the gateway IP towards a peer whose path may change under it.
+INLINE bool path_needs_flow(const struct packet *p, const struct node *node) {
+    return node->paths_vary && is_own_gateway(node, &p->tuple.source) && !may_be_probe(p) &&
+           kind_of(&p->tuple.destination) == RANGE_PEER_BLOCK;
+}
+
+// For a packet for a Service that seems to be the host's. Returns whether it is this node's to translate.
+INLINE bool verify_sender(struct __sk_buff *skb, struct packet *p, const struct node *node) {
+    // SCTP's sockets cannot be looked up.
+    const bool is_sctp = p->tuple.protocol == IPPROTO_SCTP;
+    if (!is_sctp && has_host_socket(skb))
+        return true;
+    const bool has_own_address = kind_of(&p->sender) == RANGE_HOST || is_own_gateway(node, &p->sender);
+    if (!is_sctp || !has_own_address) {
+        p->from_host = false;
+        p->flow.flags &= ~FLOW_FROM_HOST;
+    }
+    return has_own_address;
+}
+
 INLINE enum drop_reason judge_departure(struct __sk_buff *skb, struct packet *p, const struct node *node,
                                         enum exit exit) {
-    p->flow.flags |= FLOW_FROM_STACK;
+    struct flow *flow = &p->flow;
+    flow->flags |= FLOW_FROM_STACK;
     const bool opens = can_open_flow(p);
-    if (opens && exit == TO_UPLINK) {
+    if (opens && exit == TO_UPLINK && !(skb->mark & MARK_SEEN)) {
         const struct address host = {};
-        enum drop_reason reason = balance(p, SCOPE_INSIDE, &host);
+        const enum drop_reason reason = balance(p, SCOPE_INSIDE, &host);
+        const bool may_be_foreign =
+            flow->flags & FLOW_SERVICE && p->from_host && skb->ifindex != LOOPBACK_IFINDEX;
+        if (may_be_foreign && !verify_sender(skb, p, node)) {
+            *flow = unchanged(p, node, flow->seen_at);
+            return DROP_NONE;
+        }
         if (reason)
             return reason;
     }
-    if (p->flow.flags & FLOW_SERVICE) {
-        choose_source(node, &p->flow.rewritten);
+    if (flow->flags & FLOW_SERVICE) {
+        choose_source(node, &flow->rewritten);
     } else if (!replies_need_flow(p, exit)) {
         // Only this node knows which Service the host's socket asked for.
         if (report_flows && is_syn(p) && dialled_by_socket(skb, p))
             report_start(skb, p);
-        return DROP_NONE;
+        if (!path_needs_flow(p, node))
+            return DROP_NONE;
+        flow->traits |= TRAIT_PATH_ONLY;
     }
-    return admit_flow(skb, p, node, opens);
+    return admit_flow(skb, p, opens);
 }
 
-// A forwarded packet remembers where it came in, but IPv6 forgets that when it cuts one into fragments.
-INLINE bool is_from_host(struct __sk_buff *skb, const struct packet *p) {
-    return !skb->ingress_ifindex && (p->ip.piece == WHOLE || skb->sk);
+// Whether the packet is past every hook that has to know of it. What this node forwards with its gateway IP
+// has a new tuple by now.
+INLINE bool is_seen(const struct __sk_buff *skb, const struct node *node) {
+    return skb->mark & MARK_SEEN && !(node->paths_vary && (skb->mark & MARK_BITS) == MARK_FROM_ROUTER);
+}
+
+// The stack has routed `p` natively, by its peer's path. Its flow may have to stay on the tunnel.
+INLINE bool belongs_in_tunnel(struct __sk_buff *skb, const struct packet *p, const struct node *node,
+                              const struct range *range) {
+    const struct flow *flow = &p->flow;
+    if (range->path != PATH_NATIVE_OR_TUNNEL)
+        return false;
+    // A Service's packets were cut to the uplink's size, and the stack must cut them again.
+    return flow->traits & TRAIT_TUNNELLED && !exceeds_pod_mtu(skb, p, node) &&
+           (p->ip.piece == WHOLE || !(flow->flags & FLOW_SERVICE));
+}
+
+// The last step for a packet from this node's gateway IP or one of its pods. Global, so that the verifier
+// checks it apart.
+__noinline int leave_for_peer(struct __sk_buff *skb, __u32 exit, __u32 now) {
+    struct packet *p = find_packet();
+    const struct node *node = find_node();
+    const struct range *range = p ? find_range(&p->tuple.destination) : NULL;
+    if (!node || !range || range->kind != RANGE_PEER_BLOCK)
+        return PASS;
+    const bool from_gateway = is_own_gateway(node, &p->tuple.source);
+    const bool is_probe = from_gateway && may_be_probe(p) && !(p->flow.flags & FLOW_SERVICE);
+    if (from_gateway && declare_origin(skb, p))
+        return drop(skb, DROP_REWRITE_FAILED);
+    if (exit != TO_UPLINK)
+        return PASS;
+    // Probes must not keep themselves going.
+    if (!is_probe)
+        note_traffic(range, now);
+    const bool tries_tunnel =
+        is_probe && node->paths_vary && p->tuple.source_port == bpf_htons(TUNNEL_PROBE_PORT);
+    if (!tries_tunnel && !belongs_in_tunnel(skb, p, node, range))
+        return PASS;
+    set_mark(skb, MARK_SEEN);
+    return address_to_gateway(skb, p) ? drop(skb, DROP_REWRITE_FAILED)
+                                      : bpf_redirect(node->tunnel_ifindex, 0);
 }
 
 // Leaves `p->tuple` as the packet now has it.
@@ -92,19 +164,20 @@ INLINE int depart(struct __sk_buff *skb, struct packet *p, const struct node *no
         return turn_away(skb, reason) == PASS ? inject_into_host(skb, p, node) : TC_ACT_SHOT;
     if (exit == TO_POD)
         report_passage(skb, p, true);
-    // Probes are ICMP, and must not keep themselves going.
-    const struct address router = of_family(node->router, &flow->rewritten.source);
-    if (exit == TO_UPLINK && has_ports(p->tuple.protocol) &&
-        (same_address(&flow->rewritten.source, &router) || find_pod(&p->sender)))
-        note_traffic(find_range(&flow->rewritten.destination), now);
 
     const bool reply = flow->flags & FLOW_REPLY;
-    if (!(flow->flags & FLOW_REWRITES) || !(reply || flow->flags & FLOW_FROM_STACK))
-        return PASS;
-    if (rewrite(skb, p, &flow->rewritten))
-        return drop(skb, DROP_REWRITE_FAILED);
-    p->tuple = flow->rewritten;
-    if (reply || !(flow->flags & FLOW_SERVICE))
+    const bool rewrites = flow->flags & FLOW_REWRITES && (reply || flow->flags & FLOW_FROM_STACK);
+    if (rewrites) {
+        if (rewrite(skb, p, &flow->rewritten))
+            return drop(skb, DROP_REWRITE_FAILED);
+        p->tuple = flow->rewritten;
+    }
+    if (exit != TO_POD && (is_own_gateway(node, &p->tuple.source) || find_pod(&p->sender))) {
+        const int verdict = leave_for_peer(skb, exit, now);
+        if (verdict != PASS)
+            return verdict;
+    }
+    if (!rewrites || reply || !(flow->flags & FLOW_SERVICE))
         return PASS;
 
     // The packet has a new destination, so the stack must route it again.

@@ -3,14 +3,13 @@
 #pragma once
 
 #include "flow_table.h"
-#include "report.h"
+#include "quota.h"
 
-// In seconds.
-#define LIFETIME_NEW       30
-#define LIFETIME_DATAGRAMS 180
-#define LIFETIME_CONNECTED (24 * 3600)
-#define LIFETIME_CLOSED    10
-#define REFRESH_INTERVAL   2
+// In seconds. The long ones are netfilter's, and kube-proxy's for a half-closed connection.
+#define LIFETIME_NEW         30
+#define LIFETIME_CONNECTED   (5 * 24 * 3600)
+#define LIFETIME_HALF_CLOSED 3600
+#define LIFETIME_CLOSED      10
 
 #define FIRST_NAT_PORT 1024
 #define PORT_ATTEMPTS  16
@@ -41,67 +40,11 @@ INLINE struct flow *find_flow(const struct packet *p, const struct node *node, _
     // A SYN is never a reply. It may reuse the tuple of a finished connection, or retry one whose backend
     // is gone.
     const bool reply = flow->flags & FLOW_REPLY;
-    if (is_syn(p) && (reply || flow->state != FLOW_OPEN || flow->generation != node->generation))
+    if (is_syn(p) && (reply || flow->state != FLOW_OPEN || flow->generation != node->generation ||
+                      flow->traits & TRAIT_MIDSTREAM))
         return NULL;
-    // What the host was let off does not pass to whoever comes with its address and port.
+    // Host sockets skip policy, so a forwarded packet with the same tuple must not reuse their entry.
     return flow->flags & FLOW_FROM_HOST && !reply && !p->from_host ? NULL : flow;
-}
-
-INLINE __u32 lifetime_after(const struct packet *p, const struct flow *flow, __u32 now) {
-    if (p->tuple.protocol == IPPROTO_TCP && (p->tcp_flags & TCP_RST || flow->state == FLOW_CLOSED))
-        return LIFETIME_CLOSED;
-    if (p->tcp_flags & TCP_SYN)
-        return flow->lifetime;
-    if (is_connection(p->tuple.protocol))
-        return LIFETIME_CONNECTED;
-    // One quick exchange, as in DNS, does not earn a long life.
-    return now - flow->seen_at < REFRESH_INTERVAL ? flow->lifetime : LIFETIME_DATAGRAMS;
-}
-
-INLINE void forget_flow(const struct packet *p) {
-    const struct tuple twin_key = reversed(&p->flow.rewritten);
-    delete_flow(&twin_key);
-    delete_flow(&p->tuple);
-}
-
-// Lets `p` age both directions of its flow. Most packets write nothing.
-INLINE void note_packet(struct __sk_buff *skb, const struct packet *p, struct flow *flow, __u32 now) {
-    if (is_icmp_error(p) || p->ip.piece == LATER_FRAGMENT)
-        return;
-    const bool fin = p->tcp_flags & TCP_FIN;
-    const bool over = p->tcp_flags & TCP_RST || (flow->state == FLOW_CLOSED && !fin);
-    __u32 lifetime = lifetime_after(p, flow, now);
-    if (!fin && !over && lifetime == flow->lifetime && now - flow->seen_at < REFRESH_INTERVAL)
-        return;
-
-    if (over && flow->lifetime != LIFETIME_CLOSED)
-        report(skb, EVENT_END, DROP_NONE);
-    // A plain flow needs no entry for its stragglers. Leaving at once keeps a storm of short connections
-    // from pushing idle ones out of the table.
-    if (over && !(flow->flags & (FLOW_REWRITES | FLOW_GUARDED)) && !uses_stack(flow)) {
-        forget_flow(p);
-        return;
-    }
-
-    const struct tuple twin_key = reversed(&flow->rewritten);
-    struct flow *twin = lookup_flow(&twin_key);
-    if (fin && twin && twin->state >= FLOW_HALF_CLOSED) {
-        if (flow->lifetime != LIFETIME_CLOSED)
-            report(skb, EVENT_END, DROP_NONE);
-        flow->state = twin->state = FLOW_CLOSED;
-        lifetime = LIFETIME_CLOSED;
-    } else if (fin) {
-        flow->state = FLOW_HALF_CLOSED;
-    }
-    flow->seen_at = now;
-    flow->lifetime = lifetime;
-    if (twin) {
-        twin->seen_at = now;
-        twin->lifetime = lifetime;
-    } else {
-        const struct flow evicted = twin_of(&p->tuple, flow);
-        store_flow(&twin_key, &evicted, BPF_NOEXIST);
-    }
 }
 
 // What a packet does when nothing is known or done about it.
@@ -112,6 +55,7 @@ INLINE struct flow unchanged(const struct packet *p, const struct node *node, __
         .lifetime = LIFETIME_NEW,
         .generation = node->generation,
         .flags = p->from_host ? FLOW_FROM_HOST : 0,
+        .traits = p->from_tunnel ? TRAIT_TUNNELLED : 0,
     };
 }
 
@@ -128,20 +72,21 @@ INLINE __be16 random_nat_port(const struct node *node) {
     return port == node->tunnel_port ? port ^ bpf_htons(1) : port;
 }
 
-// Records both directions. If the replies would look like another flow's, as when one client port reaches
-// one backend through two Services, the flow gets another source port. Fails if none is found.
-INLINE bool open_flow(struct packet *p, const struct node *node) {
+// Claims the key of the replies. If they would look like another flow's, as when one client port reaches one
+// backend through two Services, the flow gets another source port. Fails if none is found.
+INLINE bool claim_reply_key(struct packet *p, const struct node *node) {
     struct flow *flow = &p->flow;
     struct flow reply = twin_of(&p->tuple, flow);
     struct tuple reply_key = reversed(&flow->rewritten);
 
     UNROLLED for (int attempt = 0; attempt <= PORT_ATTEMPTS; attempt++) {
         if (store_flow(&reply_key, &reply, BPF_NOEXIST))
-            break;
+            return true;
         const struct flow *holder = lookup_flow(&reply_key);
-        if (!holder || has_expired(holder, flow->seen_at) ||
-            same_tuple(&holder->rewritten, &reply.rewritten)) {
-            store_flow(&reply_key, &reply, BPF_ANY);
+        if (!holder)
+            break;
+        if (has_expired(holder, flow->seen_at) || same_tuple(&holder->rewritten, &reply.rewritten)) {
+            charge(holder->account, holder->pool, -1);
             break;
         }
         if (attempt == PORT_ATTEMPTS || !has_ports(p->tuple.protocol))
@@ -150,6 +95,33 @@ INLINE bool open_flow(struct packet *p, const struct node *node) {
         flow->flags |= FLOW_REWRITES;
         reply.flags |= FLOW_REWRITES;
     }
-    store_flow(&p->tuple, flow, BPF_ANY);
+    store_flow(&reply_key, &reply, BPF_ANY);
     return true;
+}
+
+// Records both directions of the packet in hand. Global, so that the verifier checks it once. Returns a
+// `drop_reason`.
+__noinline int open_flow(void) {
+    struct packet *p = find_packet();
+    const struct node *node = find_node();
+    if (!p || !node)
+        return DROP_MALFORMED;
+    struct flow *flow = &p->flow;
+    flow->account = account_of(&p->tuple.source);
+    if (is_syn(p) && !has_room(flow->account, POOL_CONNECTIONS, SHARE_OF_A_CLIENT))
+        return DROP_CONNECTION_LIMIT;
+    if (has_room(flow->account, POOL_SHORT_LIVED, SHARE_OF_ONE_EXCHANGE))
+        flow->pool = POOL_SHORT_LIVED;
+    if (!claim_reply_key(p, node))
+        return DROP_NO_FREE_PORT;
+    store_flow(&p->tuple, flow, BPF_ANY);
+    charge(flow->account, flow->pool, 1);
+    return DROP_NONE;
+}
+
+INLINE void forget_flow(const struct packet *p) {
+    const struct tuple twin_key = reversed(&p->flow.rewritten);
+    const bool had_twin = delete_flow(&twin_key);
+    if (delete_flow(&p->tuple) && had_twin)
+        charge(p->flow.account, p->flow.pool, -1);
 }

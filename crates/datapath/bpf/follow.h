@@ -3,6 +3,7 @@
 #pragma once
 
 #include "balance.h"
+#include "lifetime.h"
 #include "policy.h"
 
 // Copies the packet's flow to `p->flow` and ages it. Fails if the packet must be judged afresh.
@@ -21,7 +22,7 @@ INLINE bool follow_flow(struct __sk_buff *skb, struct packet *p, const struct no
             return false;
         }
         *denial = apply_policy(skb, p, true);
-        // Without its entry, the connection could be picked up again from the server's side.
+        // The entry stays, so that the connection goes on if the change is undone.
         if (*denial && is_connection(p->tuple.protocol))
             return true;
         if (*denial) {
@@ -34,18 +35,19 @@ INLINE bool follow_flow(struct __sk_buff *skb, struct packet *p, const struct no
         if (flow->state == FLOW_OPEN)
             flow->state = FLOW_REVIEWED;
     }
-    note_packet(skb, p, flow, now);
+    note_packet(skb, p, now);
     return true;
 }
 
 // The last step for a new flow that is worth an entry. A packet that `opens` none is judged all the same.
-INLINE enum drop_reason admit_flow(struct __sk_buff *skb, struct packet *p, const struct node *node,
-                                   bool opens) {
-    const enum drop_reason denial = apply_policy(skb, p, false);
-    if (denial || !opens)
-        return denial;
-    if (!open_flow(p, node))
-        return DROP_NO_FREE_PORT;
-    report_start(skb, p);
-    return DROP_NONE;
+INLINE enum drop_reason admit_flow(struct __sk_buff *skb, struct packet *p, bool opens) {
+    if (opens && is_connection(p->tuple.protocol) && !is_syn(p))
+        p->flow.traits |= TRAIT_MIDSTREAM;
+    enum drop_reason reason = apply_policy(skb, p, false);
+    if (reason || !opens)
+        return reason;
+    reason = open_flow();
+    if (!reason && !(p->flow.traits & TRAIT_PATH_ONLY))
+        report_start(skb, p);
+    return reason;
 }

@@ -78,8 +78,7 @@ INLINE long get_tunnel_peer(struct __sk_buff *skb, struct address *peer) {
 }
 
 // Only for ingress hooks: `bpf_redirect_peer` works from no other.
-INLINE int take_shortcut(struct __sk_buff *skb, const struct packet *p, const struct node *node,
-                         struct next_hop *hop) {
+INLINE int take_shortcut(struct __sk_buff *skb, struct packet *p, struct next_hop *hop) {
     if (decrement_ttl(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
     if (hop->way == WAY_POD)
@@ -87,7 +86,7 @@ INLINE int take_shortcut(struct __sk_buff *skb, const struct packet *p, const st
                                                  : bpf_redirect_peer(hop->pod.ifindex, 0);
     set_mark(skb, MARK_SEEN);
     if (hop->way == WAY_TUNNEL)
-        return bpf_redirect(node->tunnel_ifindex, 0);
+        return bpf_redirect(hop->ifindex, 0);
     // Unlike the MAC address that the lookup returns, this keeps the neighbour entry fresh.
     return bpf_redirect_neigh(hop->ifindex, &hop->neighbour, sizeof hop->neighbour, 0);
 }

@@ -43,6 +43,9 @@ SEC("classifier") int from_tunnel(struct __sk_buff *skb) {
     const struct range *inner = find_range(&p->sender);
     if (!inner || (inner->kind != RANGE_PEER_BLOCK && inner->kind != RANGE_PEER))
         return drop(skb, DROP_FOREIGN_TUNNEL);
+    // A peer that encrypts has no VXLAN, and so does not keep its pods from forging it.
+    if (inner->source_nat == SOURCE_NAT_ALWAYS || inner->path == PATH_WIREGUARD)
+        return drop(skb, DROP_CLEARTEXT);
     if (!same_address(&inner->owner, &outer)) {
         const struct range *peer = find_range(&outer);
         if (!peer || peer->kind != RANGE_PEER || !same_address(&peer->owner, &inner->owner))
@@ -100,11 +103,11 @@ SEC("classifier") int from_ip_uplink(struct __sk_buff *skb) {
 }
 
 INLINE int depart_unless_seen(struct __sk_buff *skb, __u32 link_header) {
-    if (skb->mark & MARK_SEEN)
-        return PASS;
     const struct node *node = find_node();
+    if (!node || is_seen(skb, node))
+        return PASS;
     struct packet *p = read_packet(skb, link_header);
-    if (!node || !p || is_loopback(&p->tuple.destination))
+    if (!p || is_loopback(&p->tuple.destination))
         return PASS;
     return depart(skb, p, node, TO_UPLINK);
 }
@@ -151,7 +154,7 @@ SEC("classifier") int to_tunnel(struct __sk_buff *skb) {
         return drop(skb, DROP_MALFORMED);
     if (is_link_chatter(p))
         return TC_ACT_SHOT;
-    if (!(skb->mark & MARK_SEEN)) {
+    if (!is_seen(skb, node)) {
         int verdict = depart(skb, p, node, TO_TUNNEL);
         if (verdict != PASS)
             return verdict;
@@ -159,6 +162,8 @@ SEC("classifier") int to_tunnel(struct __sk_buff *skb) {
     const struct range *range = find_range(&p->tuple.destination);
     if (!range || range->kind != RANGE_PEER_BLOCK)
         return drop(skb, DROP_NO_ROUTE);
+    if (range->path == PATH_WIREGUARD)
+        return drop(skb, DROP_CLEARTEXT);
     // The outer packet inherits the mark, and must not be masqueraded for the inner one's sake.
     set_mark(skb, MARK_SEEN);
     return address_to_gateway(skb, p) || set_tunnel_peer(skb, &range->owner) ? drop(skb, DROP_REWRITE_FAILED)
@@ -176,7 +181,24 @@ SEC("classifier") int to_wireguard(struct __sk_buff *skb) {
     const enum range_kind kind = kind_of(&p->tuple.destination);
     if (kind != RANGE_PEER_BLOCK)
         return drop(skb, kind == RANGE_KEYLESS ? DROP_NO_KEY : DROP_NO_ROUTE);
-    return skb->mark & MARK_SEEN ? PASS : depart(skb, p, node, TO_TUNNEL);
+    return is_seen(skb, node) ? PASS : depart(skb, p, node, TO_TUNNEL);
+}
+
+// With encryption on: any other device, which a route or a rule could send pods' traffic through.
+SEC("classifier") int from_other(struct __sk_buff *skb) {
+    return heed(skb, ETH_HLEN, objection_to_arriving(skb, ETH_HLEN));
+}
+
+SEC("classifier") int to_other(struct __sk_buff *skb) {
+    return heed(skb, ETH_HLEN, objection_to_leaving(skb, ETH_HLEN));
+}
+
+SEC("classifier") int from_ip_other(struct __sk_buff *skb) {
+    return heed(skb, 0, objection_to_arriving(skb, 0));
+}
+
+SEC("classifier") int to_ip_other(struct __sk_buff *skb) {
+    return heed(skb, 0, objection_to_leaving(skb, 0));
 }
 
 // At the root of the host's cgroups.

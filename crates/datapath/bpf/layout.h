@@ -23,6 +23,11 @@ typedef unsigned long long __u64;
 // The kernel's source NAT takes ports from here up and ours stay below, so the two never collide.
 #define FIRST_KERNEL_NAT_PORT 32768
 
+// The source ports of probes between gateway IPs, and the identifiers of echoes. The second forces the
+// tunnel.
+#define PROBE_PORT        9747
+#define TUNNEL_PROBE_PORT 9748
+
 // Every device of ours has the MAC address of six such bytes.
 #define GATEWAY_MAC_BYTE 0xee
 
@@ -39,14 +44,25 @@ struct node {
     struct address underlay[2];
     __u64 host_netns;
     __u32 host_ifindex;
+    // Zero for a device that the node lacks. It has both while encryption is turned on or off.
     __u32 tunnel_ifindex;
+    __u32 wireguard_ifindex;
     __u32 pod_mtu;
     // Raised after every change to Services or policy, so that flows know when to look again.
     __u32 generation;
-    // VXLAN's or WireGuard's. Zero without a tunnel.
+    // VXLAN's, or else WireGuard's. Zero without a tunnel.
     __u16 tunnel_port;
     __u8 masquerade[2];
-    __u32 pad;
+    // `routingMode: auto`: a peer may move between the tunnel and the native path.
+    __u8 paths_vary;
+    __u8 pad[7];
+};
+
+#define MAX_NODE_ADDRESSES 8
+
+// The node behind a peer's gateway IP: its addresses of that family, and then zeroes.
+struct gateway {
+    struct address node_addresses[MAX_NODE_ADDRESSES];
 };
 
 struct pod {
@@ -68,15 +84,31 @@ enum range_kind {
     RANGE_PEER_BLOCK,
     // With encryption on: pods' addresses for which no key is known.
     RANGE_KEYLESS,
+    // With encryption on: the Service range, whose traffic is for pods even if no Service is known.
+    RANGE_SERVICES,
+};
+
+enum peer_path {
+    PATH_NATIVE,
+    // Native, and connections that began on the tunnel may stay there.
+    PATH_NATIVE_OR_TUNNEL,
+    PATH_TUNNEL,
+    PATH_WIREGUARD,
+};
+
+// What becomes of a pod's address on its way to a range.
+enum source_nat {
+    SOURCE_NAT_IF_ENABLED,
+    SOURCE_NAT_NEVER,
+    SOURCE_NAT_ALWAYS,
 };
 
 struct range {
     // The underlay address of the peer that the range belongs to.
     struct address owner;
     __u8 kind;
-    __u8 tunnelled;
-    // Pods keep their own address towards this range.
-    __u8 routed;
+    __u8 path;
+    __u8 source_nat;
     __u8 pad;
 };
 
@@ -179,6 +211,37 @@ struct tuple {
 // Policy denies it, and audit mode has reported that.
 #define FLOW_AUDITED 0x80
 
+// A socket of another node opened it, from that node's gateway IP.
+#define TRAIT_FROM_PEER_HOST 0x01
+// One of its packets has come out of the tunnel, so all others go there.
+#define TRAIT_TUNNELLED 0x02
+// It was picked up midway, or an end has changed hands. Either end may be the client, so policy must allow
+// both.
+#define TRAIT_MIDSTREAM 0x04
+// Both ends have shown that they take part, which a forged source cannot.
+#define TRAIT_ESTABLISHED 0x08
+// It is tracked only to keep it on one path, and is not reported.
+#define TRAIT_PATH_ONLY 0x10
+
+// In seconds. A flow that lasts longer is an established connection.
+#define LIFETIME_DATAGRAMS 180
+
+// The parts of the connection table. See quota.h.
+enum pool {
+    POOL_SPILLED,
+    POOL_SHORT_LIVED,
+    POOL_CONNECTIONS,
+};
+
+// Account 0 holds the node's totals.
+#define ACCOUNTS 16384
+
+// How many flows a client has in each pool but POOL_SPILLED.
+struct account {
+    __u32 short_lived;
+    __u32 connections;
+};
+
 enum flow_state {
     FLOW_OPEN,
     // Open, and older than a change to Services or policy.
@@ -202,6 +265,11 @@ struct flow {
     __u16 mark;
     __u8 flags;
     __u8 state;
+    // Of the SYN-ACK, in the entry for the replies.
+    __u32 first_sequence;
+    __u16 account;
+    __u8 pool;
+    __u8 traits;
 #ifdef LAYOUT_DRILL
     __u32 added_by_the_next_release[2];
 #endif
@@ -265,8 +333,9 @@ enum event_kind {
     EVENT_AUDIT,
 };
 
-#define EVENT_IS_REPLY     0x1
-#define EVENT_IS_FROM_HOST 0x2
+#define EVENT_IS_REPLY          0x1
+#define EVENT_IS_FROM_HOST      0x2
+#define EVENT_IS_FROM_PEER_HOST 0x4
 
 #define EVENT_PAYLOAD_LIMIT 512
 // In bytes. It also bounds the work that the agent has between two polls.
@@ -313,6 +382,7 @@ enum drop_reason {
     DROP_POLICY_EGRESS,
     DROP_NO_KEY,
     DROP_CLEARTEXT,
+    DROP_CONNECTION_LIMIT,
 };
 
 // Room for later reasons and tallies, so that adding one keeps the counts.

@@ -29,6 +29,7 @@ MAP(pods, HASH, struct address, struct pod, BPF_F_NO_PREALLOC);
 // The cookies of the network namespaces whose sockets are translated.
 MAP(pod_namespaces, HASH, __u64, __u8, BPF_F_NO_PREALLOC);
 MAP(ranges, LPM_TRIE, struct range_key, struct range, BPF_F_NO_PREALLOC);
+MAP(gateways, HASH, struct address, struct gateway, BPF_F_NO_PREALLOC);
 MAP(frontends, HASH, struct frontend_key, struct frontend, BPF_F_NO_PREALLOC);
 MAP(backends, HASH, struct slot_key, struct backend, BPF_F_NO_PREALLOC);
 // `backends` turned around, for the frontends that must know whether an earlier choice still stands.
@@ -39,11 +40,17 @@ MAP(policy_state, ARRAY, __u32, struct policy_state, 0);
 MAP(policy_subjects, LPM_TRIE, struct policy_address_key, struct subject, BPF_F_NO_PREALLOC);
 MAP(policy_identities, LPM_TRIE, struct policy_address_key, __u32, BPF_F_NO_PREALLOC);
 MAP(policy_grants, LPM_TRIE, struct grant_key, __u8, BPF_F_NO_PREALLOC);
+// Only for the agent's next run: which Pod held each address. A trie takes no memory while it is empty.
+MAP(holders, LPM_TRIE, struct range_key, __u64, BPF_F_NO_PREALLOC);
 
 // Written by the programs.
 // The second at which traffic last went natively to a peer. The agent probes only those paths fast.
 MAP(busy_peers, LRU_HASH, struct address, __u32, 0);
-MAP(flows, LRU_HASH, struct tuple, struct flow, 0);
+// The agent enters each probe's token, and the probe's answer sets the value.
+MAP(probes, LRU_HASH, __u32, __u32, 0);
+MAP(flows, HASH, struct tuple, struct flow, BPF_F_NO_PREALLOC);
+MAP(spilled_flows, LRU_HASH, struct tuple, struct flow, 0);
+MAP(accounts, ARRAY, __u32, struct account, 0);
 MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 0);
 // Keyed by a datagram's addresses, with its identification in place of the ports.
 MAP(fragments, LRU_HASH, struct tuple, struct fragment_ports, 0);
@@ -67,6 +74,15 @@ INLINE const struct pod *find_pod(const struct address *address) {
     return bpf_map_lookup_elem(&pods, address);
 }
 
+INLINE const struct gateway *find_gateway(const struct address *address) {
+    return bpf_map_lookup_elem(&gateways, address);
+}
+
+INLINE bool is_own_gateway(const struct node *node, const struct address *address) {
+    const struct address own = of_family(node->router, address);
+    return same_address(address, &own);
+}
+
 INLINE const struct range *find_range(const struct address *address) {
     struct range_key key = {.prefix_length = 128, .address = *address};
     return bpf_map_lookup_elem(&ranges, &key);
@@ -78,7 +94,7 @@ INLINE enum range_kind kind_of(const struct address *address) {
 }
 
 INLINE void note_traffic(const struct range *range, __u32 now) {
-    if (!range || range->kind != RANGE_PEER_BLOCK || range->tunnelled)
+    if (!range || range->kind != RANGE_PEER_BLOCK || range->path >= PATH_TUNNEL)
         return;
     __u32 *used_at = bpf_map_lookup_elem(&busy_peers, &range->owner);
     if (!used_at)

@@ -9,6 +9,15 @@
 #define TCP_RST 0x04
 #define TCP_ACK 0x10
 
+#define TCP_SEQUENCE_OFFSET 4
+#define TCP_ACK_OFFSET      8
+#define TCP_FLAGS_OFFSET    12
+
+#define ICMP_ECHO_REPLY     0
+#define ICMP_ECHO_REQUEST   8
+#define ICMPV6_ECHO_REQUEST 128
+#define ICMPV6_ECHO_REPLY   129
+
 #define MAX_EXTENSION_HEADERS 4
 #define ICMP_HEADER_SIZE      8
 #define UDP_HEADER_SIZE       8
@@ -50,6 +59,8 @@ struct packet {
     bool ports_unknown;
     // A socket of this node sent it. Its source address could not tell: masqueraded packets have the same.
     bool from_host;
+    // It came out of the tunnel.
+    bool from_tunnel;
     // A copy of its flow's entry, or the one in the making.
     struct flow flow;
 };
@@ -60,6 +71,11 @@ INLINE bool is_icmp_error(const struct packet *p) {
 
 INLINE bool is_syn(const struct packet *p) {
     return (p->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST | TCP_FIN)) == TCP_SYN;
+}
+
+// The address that opened the packet's flow.
+INLINE const struct address *client_of(const struct packet *p) {
+    return p->flow.flags & FLOW_REPLY ? &p->flow.rewritten.destination : &p->tuple.source;
 }
 
 // Older verifiers follow an offset into the packet only if it is known to be small.
@@ -178,9 +194,9 @@ INLINE void take_ports(bool ipv6, const union transport_start *start, struct tup
     if (has_ports(t->protocol)) {
         t->source_port = start->source_port;
         t->destination_port = start->destination_port;
-    } else if (start->icmp_type == (ipv6 ? 128 : 8)) {
+    } else if (start->icmp_type == (ipv6 ? ICMPV6_ECHO_REQUEST : ICMP_ECHO_REQUEST)) {
         t->source_port = start->echo_id;
-    } else if (start->icmp_type == (ipv6 ? 129 : 0)) {
+    } else if (start->icmp_type == (ipv6 ? ICMPV6_ECHO_REPLY : ICMP_ECHO_REPLY)) {
         t->destination_port = start->echo_id;
     }
 }
@@ -235,7 +251,7 @@ INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet
         p->data_offset = p->ip.payload_offset + UDP_HEADER_SIZE;
     if (protocol == IPPROTO_TCP) {
         // From the flags to the end of the shortest header, so that the checksum is known to be there.
-        const __u8 *rest = peek(skb, p->ip.payload_offset + 12, &spare, 8);
+        const __u8 *rest = peek(skb, p->ip.payload_offset + TCP_FLAGS_OFFSET, &spare, 8);
         if (!rest)
             return false;
         p->data_offset = p->ip.payload_offset + (rest[0] >> 4) * 4;

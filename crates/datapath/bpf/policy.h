@@ -24,29 +24,41 @@ INLINE struct request request_of(const struct packet *p, bool is_known) {
     return (struct request){&from->source, &to->destination, to->destination_port, from->protocol};
 }
 
+// The same flow, if its server were the client.
+INLINE struct request turned_around(const struct packet *p, const struct request *request) {
+    const __be16 port =
+        p->flow.flags & FLOW_REPLY ? p->flow.rewritten.destination_port : p->tuple.source_port;
+    return (struct request){request->server, request->client, port, request->protocol};
+}
+
 INLINE struct policy_address_key key_for(__u8 bank, const struct address *address) {
     struct policy_address_key key = {.bank = bank, .ipv6 = is_ipv6(address), .address = *address};
     key.prefix_length = KEY_BITS(key);
     return key;
 }
 
-INLINE bool is_granted(__u8 bank, __u32 rule_set, const struct address *peer, const struct request *request) {
-    struct grant_key grant = {
-        .bank = bank,
-        .rule_set = rule_set,
-        .identity = ANY_IDENTITY,
-        .protocol = request->protocol,
-        .port = request->port,
-    };
-    grant.prefix_length = KEY_BITS(grant);
-    if (bpf_map_lookup_elem(&policy_grants, &grant))
-        return true;
-    const struct policy_address_key key = key_for(bank, peer);
+INLINE bool is_granted_to(struct grant_key *grant, const struct address *peer) {
+    const struct policy_address_key key = key_for(grant->bank, peer);
     const __u32 *identity = bpf_map_lookup_elem(&policy_identities, &key);
     if (!identity)
         return false;
-    grant.identity = *identity;
-    return bpf_map_lookup_elem(&policy_grants, &grant);
+    grant->identity = *identity;
+    return bpf_map_lookup_elem(&policy_grants, grant);
+}
+
+// Another node's sockets come from its gateway IP, and also match the rules for its own addresses.
+INLINE bool is_granted_to_node(struct grant_key *grant, const struct address *peer) {
+    const struct gateway *gateway = find_gateway(peer);
+    const struct address none = {};
+    if (!gateway)
+        return false;
+    UNROLLED for (int i = 0; i < MAX_NODE_ADDRESSES; i++) {
+        if (same_address(&gateway->node_addresses[i], &none))
+            return false;
+        if (is_granted_to(grant, &gateway->node_addresses[i]))
+            return true;
+    }
+    return false;
 }
 
 // Judges one end of the flow, if that is a pod of this node.
@@ -63,22 +75,38 @@ INLINE bool end_allows(struct packet *p, __u8 bank, const struct request *reques
     // A fragment that overtook its first is of no use to the receiver unless that is let through.
     if (!egress && (p->flow.flags & FLOW_FROM_HOST || (p->ports_unknown && !is_icmp_error(p))))
         return true;
-    const __u32 rule_set = egress ? subject->egress : subject->ingress;
-    return !rule_set || is_granted(bank, rule_set, egress ? request->server : request->client, request);
+    struct grant_key grant = {
+        .prefix_length = KEY_BITS(grant),
+        .bank = bank,
+        .rule_set = egress ? subject->egress : subject->ingress,
+        .identity = ANY_IDENTITY,
+        .protocol = request->protocol,
+        .port = request->port,
+    };
+    const struct address *peer = egress ? request->server : request->client;
+    return !grant.rule_set || bpf_map_lookup_elem(&policy_grants, &grant) || is_granted_to(&grant, peer) ||
+           (!egress && p->flow.traits & TRAIT_FROM_PEER_HOST && is_granted_to_node(&grant, peer));
 }
 
 // Global, so that the verifier checks it once. Returns a `drop_reason`.
-__noinline int judge_by_bank(__u32 bank, __u32 is_known) {
+__noinline int judge_one_way(__u32 bank, __u32 is_known, __u32 backwards) {
     struct packet *p = find_packet();
     if (!p)
         return DROP_MALFORMED;
-    const struct request request = request_of(p, is_known);
+    struct request request = request_of(p, is_known);
+    if (backwards)
+        request = turned_around(p, &request);
     // A pod cannot be kept from itself, through a Service or otherwise.
     if (same_address(request.client, request.server))
         return DROP_NONE;
     if (!end_allows(p, bank, &request, true))
         return DROP_POLICY_EGRESS;
     return end_allows(p, bank, &request, false) ? DROP_NONE : DROP_POLICY_INGRESS;
+}
+
+INLINE enum drop_reason judge_by_bank(const struct packet *p, __u32 bank, bool is_known) {
+    const enum drop_reason reason = judge_one_way(bank, is_known, false);
+    return reason || !(p->flow.traits & TRAIT_MIDSTREAM) ? reason : judge_one_way(bank, is_known, true);
 }
 
 // Judges `p->flow`, which `is_known` if it came from the table.
@@ -88,9 +116,9 @@ INLINE enum drop_reason apply_policy(struct __sk_buff *skb, struct packet *p, bo
         return DROP_NONE;
     // The agent rewrites a bank as soon as it has switched away from it.
     const __u8 switches = state->switches;
-    enum drop_reason reason = judge_by_bank(switches & 1, is_known);
+    enum drop_reason reason = judge_by_bank(p, switches & 1, is_known);
     if (state->switches != switches)
-        reason = judge_by_bank(state->switches & 1, is_known);
+        reason = judge_by_bank(p, state->switches & 1, is_known);
     if (!reason || !state->audit)
         return reason;
 

@@ -38,7 +38,8 @@ INLINE void describe(struct __sk_buff *skb, const struct packet *p, struct event
     event->tcp_flags = p->tuple.protocol == IPPROTO_TCP ? p->tcp_flags : 0;
     event->icmp_type = p->icmp_type;
     event->icmp_code = p->icmp_code;
-    event->flags = (reply ? EVENT_IS_REPLY : 0) | (p->from_host ? EVENT_IS_FROM_HOST : 0);
+    event->flags = (reply ? EVENT_IS_REPLY : 0) | (p->from_host ? EVENT_IS_FROM_HOST : 0) |
+                   (flow->traits & TRAIT_FROM_PEER_HOST ? EVENT_IS_FROM_PEER_HOST : 0);
     if (flow->flags & FLOW_REWRITES) {
         event->tuple.destination = flow->rewritten.destination;
         event->tuple.destination_port = flow->rewritten.destination_port;

@@ -87,11 +87,21 @@ INLINE void *writable(struct __sk_buff *skb, __u32 offset, __u32 size) {
                                                         : in_place(skb, offset, size);
 }
 
-INLINE long decrement_ttl(struct __sk_buff *skb, const struct packet *p) {
-    __u8 ttl = p->ip.ttl - 1;
+INLINE long set_ttl(struct __sk_buff *skb, struct packet *p, __u8 ttl) {
+    const __u16 old = bpf_htons(p->ip.ttl << 8), new = bpf_htons(ttl << 8);
+    p->ip.ttl = ttl;
     if (p->ipv6)
         return bpf_skb_store_bytes(skb, p->ip.offset + offsetof(struct ipv6hdr, hop_limit), &ttl, 1,
                                    BPF_F_RECOMPUTE_CSUM);
+    return bpf_skb_store_bytes(skb, p->ip.offset + offsetof(struct iphdr, ttl), &ttl, 1, 0) ||
+           bpf_l3_csum_replace(skb, p->ip.offset + offsetof(struct iphdr, check), old, new, 2);
+}
+
+// On the path of every packet that takes a shortcut, so IPv4's header is changed in place.
+INLINE long decrement_ttl(struct __sk_buff *skb, struct packet *p) {
+    const __u8 ttl = p->ip.ttl - 1;
+    if (p->ipv6)
+        return set_ttl(skb, p, ttl);
     struct iphdr *header = writable(skb, p->ip.offset, sizeof *header);
     if (!header)
         return -1;

@@ -29,14 +29,15 @@ struct memo {
     struct address destination;
     __u64 tick;
     struct next_hop hop;
+    // Whether it was found for a flow with TRAIT_TUNNELLED.
+    bool tunnelled;
 };
 
 PER_CPU(memos, struct memo, MEMO_SLOTS);
 
 INLINE __u32 memo_slot(const struct tuple *t) {
-    const __u32 golden_ratio = 0x9e3779b9;
     const __u32 source = bpf_ntohl(t->source.words[3]), destination = bpf_ntohl(t->destination.words[3]);
-    return (source * golden_ratio + destination) * golden_ratio >> (32 - MEMO_SLOT_BITS);
+    return (source * GOLDEN_RATIO + destination) * GOLDEN_RATIO >> (32 - MEMO_SLOT_BITS);
 }
 
 // Asks the host's routing table, so that its rules and every change to it apply.
@@ -65,9 +66,16 @@ INLINE bool find_route(struct __sk_buff *skb, const struct tuple *t, bool by_por
     return found == BPF_FIB_LKUP_RET_SUCCESS || found == BPF_FIB_LKUP_RET_NO_NEIGH;
 }
 
+// A stateful firewall between the nodes must see all of a connection or none. So a flow that either end has
+// sent through the tunnel stays there, while that works.
+INLINE bool goes_by_tunnel(const struct flow *flow, const struct range *range) {
+    return range->path >= PATH_TUNNEL ||
+           (range->path == PATH_NATIVE_OR_TUNNEL && flow->traits & TRAIT_TUNNELLED);
+}
+
 // Returns whether the answer holds for every ordinary packet between these two addresses.
-INLINE bool look_for_way(struct __sk_buff *skb, const struct packet *p, const struct tuple *t, bool too_big,
-                         __u32 now, struct next_hop *hop) {
+INLINE bool look_for_way(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
+                         const struct node *node, bool too_big, __u32 now, struct next_hop *hop) {
     // A pod accepts a packet over its MTU, which spares outside clients the search for it.
     const struct pod *pod = find_pod(&t->destination);
     if (pod) {
@@ -79,7 +87,8 @@ INLINE bool look_for_way(struct __sk_buff *skb, const struct packet *p, const st
     note_traffic(range, now);
     // A datagram's fragments must all go one way, or the stack would wait for the rest.
     const bool whole = p->ip.piece == WHOLE;
-    if (range && range->tunnelled) {
+    if (range && goes_by_tunnel(&p->flow, range)) {
+        hop->ifindex = range->path == PATH_WIREGUARD ? node->wireguard_ifindex : node->tunnel_ifindex;
         hop->way = too_big && whole ? WAY_STACK : WAY_TUNNEL;
         return true;
     }
@@ -89,6 +98,10 @@ INLINE bool look_for_way(struct __sk_buff *skb, const struct packet *p, const st
     return between_pods;
 }
 
+INLINE bool exceeds_pod_mtu(const struct __sk_buff *skb, const struct packet *p, const struct node *node) {
+    return skb->len - p->ip.offset > node->pod_mtu && !skb->gso_size;
+}
+
 // `t` is the tuple that the packet will leave with. NULL means the stack.
 INLINE struct next_hop *find_way(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
                                  const struct node *node, struct moment now) {
@@ -96,11 +109,13 @@ INLINE struct next_hop *find_way(struct __sk_buff *skb, const struct packet *p, 
     struct memo *memo = bpf_map_lookup_elem(&memos, &slot);
     if (!memo || p->ip.ttl <= 1)
         return NULL;
-    const bool too_big = skb->len - p->ip.offset > node->pod_mtu && !skb->gso_size;
+    const bool too_big = exceeds_pod_mtu(skb, p, node);
     const bool ordinary = !too_big && p->ip.piece == WHOLE;
-    if (!ordinary || memo->tick != now.tick || !same_address(&memo->destination, &t->destination) ||
-        !same_address(&memo->source, &t->source)) {
-        const bool holds = look_for_way(skb, p, t, too_big, now.seconds, &memo->hop);
+    const bool tunnelled = p->flow.traits & TRAIT_TUNNELLED;
+    if (!ordinary || memo->tick != now.tick || memo->tunnelled != tunnelled ||
+        !same_address(&memo->destination, &t->destination) || !same_address(&memo->source, &t->source)) {
+        const bool holds = look_for_way(skb, p, t, node, too_big, now.seconds, &memo->hop);
+        memo->tunnelled = tunnelled;
         memo->source = t->source;
         memo->destination = t->destination;
         memo->tick = holds && ordinary && memo->hop.way != WAY_STACK ? now.tick : 0;

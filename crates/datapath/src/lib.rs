@@ -6,6 +6,7 @@
 pub mod bpf;
 pub mod net;
 pub mod nft;
+pub mod prober;
 pub mod wireguard;
 
 use std::time::Duration;

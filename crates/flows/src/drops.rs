@@ -13,6 +13,17 @@ pub struct Denial {
     pub reason: &'static Reason,
     /// For a denial by policy, the NetworkPolicies that isolate the pod.
     pub policies: Option<Arc<[Name]>>,
+    /// Whether ingress policy saw a node's address in place of the client's.
+    pub source_nat: SourceNat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SourceNat {
+    None,
+    /// A node has forwarded the packet under an address of its own.
+    Forwarded,
+    /// It has another node's address, as that node's sockets and its masqueraded pods both do.
+    Possible,
 }
 
 #[derive(Debug)]
@@ -39,7 +50,7 @@ pub static UNKNOWN: Reason = reason(
     "let the rollout finish",
 );
 
-static REASONS: [Reason; 16] = [
+static REASONS: [Reason; 17] = [
     Reason {
         policy: Some(TrafficDirection::Ingress),
         ..reason(
@@ -129,8 +140,14 @@ static REASONS: [Reason; 16] = [
     reason(
         "no_free_port",
         DropReason::NoMappingForNatMasquerade,
-        "the connection could not be tracked, as no source port or table entry was free",
-        "have the client reuse its connections, add backends, or raise bpf.flows",
+        "the connection could not be tracked, as no source port was free",
+        "have the client reuse its connections, or add backends",
+    ),
+    reason(
+        "connection_limit",
+        DropReason::NoMappingForNatMasquerade,
+        "the client has used up its share of the node's connection table",
+        "have the client close the connections that it does not need, or raise bpf.flows",
     ),
     reason(
         "malformed",
@@ -165,6 +182,18 @@ impl Denial {
             more => format!(", and it is isolated by {} and {more} more", named.join(", ")),
         };
         let Reason { name, cause, fix, .. } = *self.reason;
-        Explanation { reason: name.into(), cause: format!("{cause}{isolation}"), fix: fix.into() }
+        let (replaced, fix) = match self.source_nat {
+            SourceNat::None => ("", fix),
+            SourceNat::Forwarded => (
+                "; a node has replaced the client's address with this one, so policy cannot tell who the client is",
+                "set externalTrafficPolicy: Local to keep the client's address, or add an ingress rule for this \
+                 address, which admits all whom that node forwards",
+            ),
+            SourceNat::Possible => (
+                "; if the client is a pod that dialled a node's port, its node has replaced its address with this one",
+                "have a pod dial the ClusterIP, which keeps its address, or add an ingress rule for this address",
+            ),
+        };
+        Explanation { reason: name.into(), cause: format!("{cause}{isolation}{replaced}"), fix: fix.into() }
     }
 }

@@ -13,7 +13,7 @@ use simple_dns::{CLASS, Packet, Question, ResourceRecord, TYPE};
 use crate::api::SECOND;
 use crate::api::flow::Flow;
 use crate::api::observer::GetFlowsRequest;
-use crate::drops::{Denial, Reason};
+use crate::drops::{Denial, Reason, SourceNat};
 use crate::filter::Query;
 use crate::party::Party;
 use crate::record::{End, Kind, Record, Transport};
@@ -47,7 +47,11 @@ pub fn syn() -> Record {
 pub fn denied() -> Record {
     let policies = Some([Name::new("shop", "lockdown")].into());
     Record {
-        kind: Kind::Dropped(Denial { reason: Reason::named("policy_egress").unwrap(), policies }),
+        kind: Kind::Dropped(Denial {
+            reason: Reason::named("policy_egress").unwrap(),
+            policies,
+            source_nat: SourceNat::None,
+        }),
         ..syn()
     }
 }

@@ -28,8 +28,6 @@ pub struct Directory {
 pub struct Changes {
     /// Their holder, or its profile, may be another.
     pub addresses: HashSet<IpAddr>,
-    /// Those of them that a pod has given up.
-    pub vacated: HashSet<IpAddr>,
     /// Their labels are others.
     pub namespaces: HashSet<Box<str>>,
 }
@@ -42,10 +40,6 @@ impl Directory {
                 continue;
             }
             if let Some(held) = held {
-                let keeps = |address: &&IpAddr| {
-                    pod.as_ref().is_some_and(|pod| pod.uid == held.pod.uid && pod.addresses.contains(address))
-                };
-                self.changes.vacated.extend(held.pod.addresses.iter().filter(|address| !keeps(address)));
                 self.remove(&held);
             }
             if let Some(pod) = pod {
@@ -139,11 +133,11 @@ fn an_address_belongs_to_the_youngest_pod_that_lists_it() {
     let mut directory = Directory::default();
     directory.apply_pod(Change::Listed(vec![(name("new"), pod("2026")), (name("stuck"), pod("2025"))]));
     assert_eq!((holder(&directory), directory.profiles.len()), (Some(name("new")), 1));
-    assert!(directory.take_changes().vacated.is_empty());
+    directory.take_changes();
 
     directory.apply_pod(Change::Deleted(name("new")));
     assert_eq!(holder(&directory), Some(name("stuck")));
-    assert_eq!(directory.take_changes().vacated, [address].into());
+    assert_eq!(directory.take_changes().addresses, [address].into());
 
     directory.apply_pod(Change::Listed(Vec::new()));
     assert_eq!((directory.holders.len(), directory.profiles.len()), (0, 0));

@@ -1,5 +1,6 @@
 //! Address families, protocols and ranges.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -112,6 +113,34 @@ impl fmt::Display for Span {
 /// Two ranges either nest or are disjoint.
 pub fn overlap(a: &IpNet, b: &IpNet) -> bool {
     a.contains(b) || b.contains(a)
+}
+
+/// Ranges, to be searched for those around or inside another.
+#[derive(Default)]
+pub struct RangeSet(BTreeSet<IpNet>);
+
+impl RangeSet {
+    pub fn insert(&mut self, range: IpNet) {
+        self.0.insert(range);
+    }
+
+    pub fn covers(&self, range: &IpNet) -> bool {
+        self.around(range).is_some()
+    }
+
+    pub fn overlapping(&self, range: &IpNet) -> Option<IpNet> {
+        self.around(range).or(self.0.range(range..).next().filter(|inner| range.contains(*inner)).copied())
+    }
+
+    fn around(&self, range: &IpNet) -> Option<IpNet> {
+        std::iter::successors(Some(*range), IpNet::supernet).find(|outer| self.0.contains(outer))
+    }
+}
+
+impl FromIterator<IpNet> for RangeSet {
+    fn from_iter<I: IntoIterator<Item = IpNet>>(ranges: I) -> Self {
+        Self(ranges.into_iter().collect())
+    }
 }
 
 /// Whether an address can name one host beyond this link.

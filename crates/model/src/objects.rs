@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::labels::Labels;
-use crate::net::Protocol;
+use crate::net::{Family, Protocol};
 use crate::network::PublicKey;
 use crate::policy::Policy;
 
@@ -86,6 +86,8 @@ pub enum Update {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub uid: Box<str>,
+    /// In RFC 3339 and UTC, so that text order is time order.
+    pub created: Box<str>,
     pub pod_cidrs: Vec<IpNet>,
     /// On a server of k3s or RKE2: the ranges that it may take all nodes' pod CIDRs from.
     pub cluster_cidrs: Vec<IpNet>,
@@ -101,10 +103,20 @@ pub struct Node {
     pub flaws: Flaws,
 }
 
+/// How many addresses of a node, in one family, the datapath tries against a pod's rules.
+pub const MAX_POLICY_ADDRESSES: usize = 8;
+
 impl Node {
     /// Every address known to be the node's, the underlay first.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.claim.underlay.iter().chain(&self.internal_ips).chain(&self.external_ips).copied()
+    }
+
+    /// The addresses by which an `ipBlock` admits the node's sockets, besides its gateway IP.
+    pub fn policy_addresses(&self, family: Family) -> Vec<IpAddr> {
+        let mut seen = HashSet::new();
+        let distinct = self.addresses().filter(|address| family.has(*address) && seen.insert(*address));
+        distinct.take(MAX_POLICY_ADDRESSES).collect()
     }
 }
 
@@ -115,8 +127,18 @@ pub struct NodeClaim {
     pub underlay: Vec<IpAddr>,
     /// The `pod_cidrs` that the agent found safe. Peers route no others.
     pub blocks: Vec<IpNet>,
-    /// Present while the node encrypts.
+    /// Present while the node has a WireGuard device.
     pub key: Option<PublicKey>,
+    /// Where that device listens.
+    pub wireguard_port: Option<u16>,
+    /// The node has encryption off, and uses WireGuard only with the peers that have it on.
+    pub wireguard_is_optional: bool,
+}
+
+impl NodeClaim {
+    pub fn refuses_cleartext(&self) -> bool {
+        self.key.is_some() && !self.wireguard_is_optional
+    }
 }
 
 /// What the Node's `Ready` condition says about the pod network.

@@ -255,7 +255,7 @@ pub struct Capacities {
 impl Default for Capacities {
     fn default() -> Self {
         Self {
-            flows: 262_144,
+            flows: 524_288,
             frontends: 131_072,
             backends: 524_288,
             affinity: 16_384,
@@ -288,6 +288,15 @@ impl Settings {
             Family::V4 => self.enable_ipv4_masquerade,
             Family::V6 => self.enable_ipv6_masquerade,
         }
+    }
+
+    /// Whether a peer may move between the tunnel and the native path.
+    pub fn paths_vary(&self) -> bool {
+        self.routing_mode == RoutingMode::Auto && !self.encryption.enabled
+    }
+
+    pub fn uses_vxlan(&self) -> bool {
+        self.routing_mode != RoutingMode::Native && !self.encryption.enabled
     }
 
     pub fn native_ranges(&self) -> impl Iterator<Item = IpNet> {

@@ -75,7 +75,6 @@ impl Cluster {
     }
 
     /// The cluster CIDRs that the control plane's configuration names, sorted. Some may be out of use.
-    #[expect(dead_code, reason = "the network plan is about to read it")]
     pub fn pod_ranges(&self) -> Vec<IpNet> {
         let of_servers = self.nodes.values().map(|node| &node.cluster_cidrs);
         let sources = self.controller_managers.values().chain(self.kubeadm_config.values()).chain(of_servers);

@@ -10,7 +10,6 @@ use bootlace_datapath::net::{Network, WIREGUARD_DEVICE};
 use bootlace_datapath::wireguard::{Config, PrivateKey, WireGuard};
 use bootlace_model::network::{Device, PublicKey};
 use bootlace_model::report;
-use bootlace_model::settings::Settings;
 
 use crate::{RUN_DIR, STATE_DIR, files};
 
@@ -29,12 +28,10 @@ fn record() -> PathBuf {
 
 impl Encryption {
     /// Restarts an earlier run's fallback at once: traffic must not wait for the API server.
-    pub fn resume(settings: &Settings) -> Self {
+    pub fn resume() -> Self {
         let key = KeyFile::open(Path::new(STATE_DIR).join("wireguard-key.json"));
         let mut encryption = Self { key, device: WireGuard::default(), recorded: None, driver: None };
-        if settings.encryption.enabled
-            && let Err(error) = encryption.resume_fallback()
-        {
+        if let Err(error) = encryption.resume_fallback() {
             tracing::warn!("WireGuard waits for the first full sync: {error:#}");
         }
         encryption
@@ -66,6 +63,11 @@ impl Encryption {
             self.recorded = Some(config);
         }
         Ok(())
+    }
+
+    /// Frees the fallback's port, once the device is gone.
+    pub fn stop(&mut self) {
+        (self.device, self.driver) = (WireGuard::default(), None);
     }
 
     /// What the Node should name, given what it does.

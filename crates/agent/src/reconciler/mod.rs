@@ -6,6 +6,7 @@
 mod cluster;
 mod encryption;
 mod flows;
+mod holders;
 mod kernel;
 mod network;
 mod news;
@@ -23,12 +24,12 @@ use std::time::Duration;
 use bootlace_cluster::ApiState;
 use bootlace_datapath::bpf::Usage;
 use bootlace_datapath::uptime;
-use bootlace_model::objects::{Name, Update};
+use bootlace_model::objects::{Change, Name, Update};
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Settings;
 use tokio::sync::{mpsc, watch};
 
-use crate::event::{Event, Events};
+use crate::event::Event;
 use crate::leases::Leases;
 use crate::observer::Observer;
 use crate::publish::News;
@@ -38,6 +39,7 @@ use crate::{RUN_DIR, firewalls, heap, install};
 use cluster::Cluster;
 use encryption::Encryption;
 use flows::FlowState;
+use holders::Holders;
 use kernel::Kernel;
 use network::NetworkState;
 pub use news::offer;
@@ -66,6 +68,7 @@ pub struct Reconciler {
     leases: Leases,
     /// Addresses whose connections are still in the table.
     just_freed: HashSet<IpAddr>,
+    holders: Holders,
     kernel: Result<Kernel, Problem>,
     network: NetworkState,
     encryption: Encryption,
@@ -93,6 +96,7 @@ struct Findings {
     firewalls: Vec<Problem>,
     vip: crate::vip::Findings,
     maps: Vec<Usage>,
+    flows_are_crowded: bool,
     programming: Programming,
 }
 
@@ -116,15 +120,9 @@ impl Every {
 }
 
 impl Reconciler {
-    pub fn new(
-        me: Name,
-        settings: Settings,
-        started_at: u64,
-        events: Events,
-        outlets: Outlets,
-    ) -> anyhow::Result<Self> {
+    pub fn new(me: Name, settings: Settings, started_at: u64, outlets: Outlets) -> anyhow::Result<Self> {
         // The fallback comes first, since traffic waits for it. Then one waits for the disk, one for the verifier.
-        let encryption = Encryption::resume(&settings);
+        let encryption = Encryption::resume();
         let (plugin_is_current, kernel) = thread::scope(|scope| {
             let copy = scope.spawn(|| install::ensure_plugins(&settings.cni, true).is_ok());
             let kernel = Kernel::open(&settings);
@@ -139,7 +137,7 @@ impl Reconciler {
             encryption,
             kernel,
             policy: PolicyState::new(&settings),
-            peers: Peers::start(&events)?,
+            peers: Peers::open()?,
             settings,
             started_at,
             outlets,
@@ -147,6 +145,7 @@ impl Reconciler {
             cluster,
             leases,
             just_freed: HashSet::new(),
+            holders: Holders::default(),
             network: NetworkState::default(),
             services: ServiceState::default(),
             flows: FlowState::default(),
@@ -179,6 +178,7 @@ impl Reconciler {
                 self.findings.programming.begin(arrived);
                 self.policy.stale |=
                     matches!(*update, Update::Pods(_) | Update::Namespaces(_) | Update::Policies(_));
+                self.holders.missed_events |= matches!(*update, Update::Pods(Change::Listed(_)));
                 self.network.stale |= self.cluster.apply(*update);
             }
             Event::Api(state) => {
@@ -189,7 +189,6 @@ impl Reconciler {
             Event::PortProblems(problems) => self.findings.ports = problems,
             Event::Vips(findings) => self.findings.vip = findings,
             Event::HostChanged => self.network.stale = true,
-            Event::Answered(probe) => self.peers.probes.answered(&probe),
             Event::Tick => self.tick(),
             Event::Call(call, reply) => drop(reply.send(self.serve(call))),
         }
@@ -204,6 +203,7 @@ impl Reconciler {
         if self.glance.is_due(now) {
             self.guard_the_host();
             self.forget_freed_addresses();
+            self.note_holders();
             self.install();
         }
         if self.audit.is_due(now) {
@@ -224,6 +224,7 @@ impl Reconciler {
         self.findings.maps = kernel.maps.usage().unwrap_or_default();
         self.findings.maps.extend(kernel.policy_maps.usage(&self.policy.compiler.tables));
         self.findings.maps.extend(kernel.maps.sweep_flows());
+        self.findings.flows_are_crowded = kernel.maps.flows_are_crowded();
     }
 
     fn converge(&mut self) {

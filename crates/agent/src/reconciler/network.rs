@@ -6,13 +6,13 @@ use std::path::Path;
 
 use bootlace_datapath::bpf::{Hooks, NodeFacts, PIN_ROOT, Role};
 use bootlace_datapath::net::{
-    HOST_DEVICE, Network, TUNNEL_DEVICE, WIREGUARD_DEVICE, is_pod_device, netns_cookie,
+    DEVICE_PREFIX, HOST_DEVICE, TUNNEL_DEVICE, WIREGUARD_DEVICE, is_pod_device, netns_cookie,
 };
 use bootlace_datapath::wireguard::Config;
 use bootlace_model::net::Family;
-use bootlace_model::network::{Device, Facts, Host, Plan, Verdict, judge_blocks, router_address};
+use bootlace_model::network::{Facts, Host, Plan, Tunnels, Verdict, judge_blocks, router_address};
 use bootlace_model::report::Problem;
-use bootlace_model::settings::{RoutingMode, Settings};
+use bootlace_model::settings::Settings;
 use ipnet::IpNet;
 
 use super::Reconciler;
@@ -70,6 +70,8 @@ impl Reconciler {
         self.network.blocks = Some(self.choose_blocks(node.pod_cidrs.clone()));
 
         let Ok(kernel) = &mut self.kernel else { return };
+        let (pod_ranges, service_ranges) =
+            (self.cluster.pod_ranges(), self.cluster.service_ranges(&self.settings));
         let state = &mut self.network;
         let blocks = state.usable_blocks().to_vec();
         let facts = Facts {
@@ -79,6 +81,9 @@ impl Reconciler {
             host: &state.host,
             underlay: &state.underlay,
             blocks: &blocks,
+            pod_ranges: &pod_ranges,
+            service_ranges: &service_ranges,
+            api_server: self.api.as_ref().and_then(|api| api.server),
         };
         state.plan = Plan::new(&facts);
         self.peers.consider(&facts, &mut state.plan, || kernel.maps.announced());
@@ -162,35 +167,6 @@ fn ensure_host_rules(kernel: &mut Kernel, host: &Host, blocks: &[IpNet]) -> anyh
     sysctls::ensure(host, &blocks.iter().map(|block| Family::of(block.addr())).collect::<Vec<_>>())
 }
 
-/// The device that leads to other nodes' pods.
-enum Tunnel {
-    Vxlan(u32),
-    WireGuard(Device),
-}
-
-impl Tunnel {
-    fn ensure(network: &mut Network, facts: &Facts, mtu: u32) -> anyhow::Result<Option<Self>> {
-        let Facts { settings, host, .. } = facts;
-        Ok(match settings.routing_mode {
-            _ if settings.encryption.enabled => Some(Self::WireGuard(network.ensure_wireguard(host, mtu)?)),
-            RoutingMode::Native => None,
-            RoutingMode::Auto | RoutingMode::Tunnel => {
-                Some(Self::Vxlan(network.ensure_tunnel(host, settings.tunnel_port, mtu)?))
-            }
-        })
-    }
-
-    fn hook(&self) -> Hook<'static> {
-        match self {
-            Self::Vxlan(index) => (*index, TUNNEL_DEVICE, Role::Tunnel),
-            Self::WireGuard(device) => (device.index, WIREGUARD_DEVICE, Role::WireGuard),
-        }
-    }
-}
-
-/// A device's index and name, and the programs that it gets.
-type Hook<'a> = (u32, &'a str, Role);
-
 /// Maps first, then programs, then routes: nothing sends a packet to a part that is not ready.
 fn apply(
     kernel: &mut Kernel,
@@ -203,58 +179,48 @@ fn apply(
     let Facts { settings, host, .. } = facts;
     let routers: Vec<_> = facts.blocks.iter().map(router_address).collect();
     let host_device = kernel.network.ensure_host_device(host, &routers)?;
-    let tunnel = match Tunnel::ensure(&mut kernel.network, facts, plan.pod_mtu) {
-        Err(error) if !settings.encryption.enabled => return Err(error),
-        // A node that cannot encrypt must still get the programs that stop cleartext.
-        outcome => outcome,
-    };
-    let hook = tunnel.iter().flatten().map(Tunnel::hook).next();
-    let index = hook.map(|(index, ..)| index);
-    let port = if settings.encryption.enabled { settings.encryption.port } else { settings.tunnel_port };
+    let (network, mtu) = (&mut kernel.network, plan.pod_mtu);
+    let vxlan =
+        settings.uses_vxlan().then(|| network.ensure_tunnel(host, settings.tunnel_port, mtu)).transpose()?;
+    // A node that cannot encrypt must still get the programs that stop cleartext.
+    let wireguard = plan.uses_wireguard(settings).then(|| network.ensure_wireguard(host, mtu));
+    let tunnels = Tunnels { vxlan, wireguard: wireguard.iter().flatten().map(|device| device.index).next() };
     ensure_host_rules(kernel, host, facts.blocks)?;
 
-    kernel.maps.set_node(&NodeFacts {
-        routers,
-        underlay: facts.underlay.to_vec(),
-        host_netns: netns_cookie(&kernel.network),
-        host_device,
-        tunnel: index.map(|index| (index, port)),
-        pod_mtu: plan.pod_mtu,
-        masquerade: Family::BOTH.map(|family| settings.masquerades(family)),
-    })?;
+    let (underlay, host_netns) = (facts.underlay.to_vec(), netns_cookie(&kernel.network));
+    kernel.maps.set_node(
+        &NodeFacts { routers, underlay, host_netns, host_device, tunnels, pod_mtu: mtu },
+        settings,
+    )?;
     let links: Vec<_> = leases.all().map(|lease| &lease.link).collect();
     let pods = kernel.maps.set_pods(&links, !settings.socket_lb.host_namespace_only);
     problems.extend(pods.err().map(|error| map_problem(&error, "some pods are cut off")));
     problems.extend(
-        kernel
-            .maps
-            .set_ranges(&plan.ranges)
-            .err()
-            .map(|error| map_problem(&error, "some nodes are unreachable")),
+        kernel.maps.set_ranges(plan).err().map(|error| map_problem(&error, "some nodes are unreachable")),
     );
 
     // Before they lose their programs, without which they would accept anything.
-    for unused in [TUNNEL_DEVICE, WIREGUARD_DEVICE] {
-        if host.device(unused).is_some() && hook.is_none_or(|(_, name, _)| name != unused) {
-            kernel.network.delete_device(unused)?;
+    for (name, index) in [(TUNNEL_DEVICE, tunnels.vxlan), (WIREGUARD_DEVICE, tunnels.wireguard)] {
+        if index.is_none() && host.device(name).is_some() {
+            kernel.network.delete_device(name)?;
         }
     }
-    attach(kernel, facts.settings, host, hook)?;
-    match tunnel? {
-        Some(Tunnel::WireGuard(device)) => {
-            let published = facts.nodes.get(facts.me).and_then(|node| node.claim.key);
-            encryption.ensure(&mut kernel.network, &device, published, Config::new(plan, port))?;
-        }
-        Some(Tunnel::Vxlan(index))
-            if !host.device(TUNNEL_DEVICE).is_some_and(|held| held.up && held.index == index) =>
-        {
-            kernel.network.open_tunnel(port)?;
-        }
-        _ => {}
+    attach(kernel, settings, host, tunnels)?;
+    if vxlan.is_some() && host.device(TUNNEL_DEVICE).filter(|held| held.up).map(|held| held.index) != vxlan {
+        kernel.network.open_tunnel(settings.tunnel_port)?;
+    }
+    let published = facts.nodes.get(facts.me).and_then(|node| node.claim.key);
+    let config = || Config::new(plan, settings.encryption.port);
+    match wireguard.map(|device| encryption.ensure(&mut kernel.network, &device?, published, config())) {
+        None => encryption.stop(),
+        Some(Ok(())) => {}
+        Some(Err(error)) if settings.encryption.enabled => return Err(error),
+        // Only the peers that have encryption on are out of reach.
+        Some(Err(error)) => problems.push(failure("DatapathFailed", &error)),
     }
 
     let held: HashSet<_> = host.own_routes.iter().collect();
-    let mut routes: HashSet<_> = plan.routes(facts, index.unwrap_or_default()).collect();
+    let mut routes: HashSet<_> = plan.routes(facts, tunnels).collect();
     for link in links {
         // Whatever removed a pod's route may have flushed its neighbour entry too. A failure shows below.
         if link.routes(|pod| facts.router(pod)).any(|route| !held.contains(&route)) {
@@ -272,7 +238,7 @@ fn apply(
     Ok(())
 }
 
-fn attach(kernel: &mut Kernel, settings: &Settings, host: &Host, tunnel: Option<Hook>) -> anyhow::Result<()> {
+fn attach(kernel: &mut Kernel, settings: &Settings, host: &Host, tunnels: Tunnels) -> anyhow::Result<()> {
     let Kernel { maps, hooks, network, has_taken_over, .. } = kernel;
     // A veth without a lease is hooked too, which drops all that it sends.
     let pods =
@@ -285,7 +251,15 @@ fn attach(kernel: &mut Kernel, settings: &Settings, host: &Host, tunnel: Option<
         .chain(uplinks)
         .map(|(device, role)| (device.index, &*device.name, role))
         .collect();
-    wanted.extend(tunnel);
+    wanted.extend(tunnels.vxlan.map(|index| (index, TUNNEL_DEVICE, Role::Tunnel)));
+    wanted.extend(tunnels.wireguard.map(|index| (index, WIREGUARD_DEVICE, Role::WireGuard)));
+    if settings.encryption.enabled {
+        let hooked: HashSet<_> = wanted.iter().map(|(index, ..)| *index).collect();
+        let others = host.devices.iter().filter(|device| {
+            !hooked.contains(&device.index) && !device.is_port && !device.name.starts_with(DEVICE_PREFIX)
+        });
+        wanted.extend(others.map(|device| (device.index, &*device.name, Role::of_other(device))));
+    }
 
     let mut switch = |hooks: &mut Hooks| {
         for &(index, name, role) in &wanted {

@@ -69,7 +69,7 @@ impl Reconciler {
             api: self.api.as_ref().and_then(|api| api.path.clone().ok()),
             pod_blocks: self.network.usable_blocks().into(),
             pod_mtu: self.network.is_attached().then_some(self.network.plan.pod_mtu),
-            encryption: self.encryption.driver,
+            encryption: self.encryption.driver.filter(|_| self.settings.encryption.enabled),
             addresses_in_use: self.leases.all().map(|lease| lease.link.addresses.len()).sum(),
             peer_count: self.network.plan.peers.len(),
             peers: self.peers.reach.reports(&self.peers.paths, &self.settings),
@@ -78,7 +78,6 @@ impl Reconciler {
             problems: problems.iter().map(|(_, problem)| problem.clone()).collect(),
             warnings: api_warnings
                 .chain(&self.findings.firewalls)
-                .chain(&self.network.plan.warning)
                 .chain(&self.findings.ports)
                 .chain(&self.findings.vip.warnings)
                 .cloned()
@@ -225,18 +224,12 @@ impl Reconciler {
         problems
     }
 
-    /// The table evicts rather than refuses, and begins a little before it is full.
     fn crowded_flows(&self) -> Option<Problem> {
-        let flows = self
-            .findings
-            .maps
-            .iter()
-            .find(|usage| usage.map == "flows" && usage.entries > usage.capacity / 10 * 9)?;
-        let message = format!(
-            "the BPF map flows is over 90% of its {} entries, so idle connections may be evicted",
-            flows.capacity
-        );
-        Some(Problem::new("MapFull", message, "raise the chart's bpf.flows"))
+        self.findings.flows_are_crowded.then(|| {
+            let message = "the BPF map flows is over 90% full of established connections, so the busiest clients' \
+                           new ones are dropped";
+            Problem::new("MapFull", message, "raise the chart's bpf.flows")
+        })
     }
 
     fn foreign_condition(&self) -> Option<Problem> {
@@ -254,12 +247,15 @@ impl Reconciler {
     fn claim(&self) -> Option<NodeClaim> {
         let held = &self.cluster.node().filter(|_| self.network.blocks.is_some())?.claim;
         let settled = self.network.is_attached() || self.network.is_refused();
-        let (blocks, key) = match settled {
-            true => (self.network.usable_blocks().into(), self.encryption.key_to_publish(held.key)),
-            false => (held.blocks.clone(), held.key),
-        };
-        Some(NodeClaim { underlay: self.network.underlay.clone(), blocks, key })
-            .filter(|wanted| wanted != held)
+        let mut wanted = NodeClaim { underlay: self.network.underlay.clone(), ..held.clone() };
+        if settled {
+            let encryption = &self.settings.encryption;
+            wanted.blocks = self.network.usable_blocks().into();
+            wanted.key = self.encryption.key_to_publish(held.key);
+            wanted.wireguard_port = wanted.key.and(Some(encryption.port));
+            wanted.wireguard_is_optional = wanted.key.is_some() && !encryption.enabled;
+        }
+        (wanted != *held).then_some(wanted)
     }
 
     /// Written once for each change of our own mind. A cloud controller also writes this condition, and

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use bootlace_model::network::{Facts, Plan};
+use bootlace_datapath::net::{TUNNEL_DEVICE, WIREGUARD_DEVICE};
+use bootlace_datapath::prober::Prober;
+use bootlace_model::network::{Facts, Plan, Tunnels};
 use bootlace_model::probes::{Announcer, Eligible, Paths, Probes, Reachability};
 use bootlace_model::report::Problem;
 
 use super::Reconciler;
 use super::kernel::map_problem;
-use crate::event::Events;
-use crate::pinger::Pinger;
 
 /// How long after its last packet a peer still counts as having traffic.
 const BUSY_FOR: Duration = Duration::from_secs(10);
@@ -23,7 +23,7 @@ pub struct Peers {
     pub probes: Probes,
     pub reach: Reachability,
     pub paths: Paths,
-    pinger: Pinger,
+    prober: Prober,
 
     /// The addresses in `loadBalancer.pools` that Services have.
     pub balanced: BTreeMap<IpAddr, Eligible>,
@@ -37,12 +37,12 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn start(events: &Events) -> anyhow::Result<Self> {
+    pub fn open() -> anyhow::Result<Self> {
         Ok(Self {
             probes: Probes::default(),
             reach: Reachability::default(),
             paths: Paths::default(),
-            pinger: Pinger::start(events)?,
+            prober: Prober::open()?,
             balanced: BTreeMap::new(),
             announcer: None,
             announcements_stale: false,
@@ -54,9 +54,10 @@ impl Peers {
 
     /// Moves the peers whose native path is proven off the tunnel, and takes note of the rest of the plan.
     pub fn consider(&mut self, facts: &Facts, plan: &mut Plan, announced: impl FnOnce() -> BTreeSet<IpAddr>) {
-        let tunnel = facts.host.device(bootlace_datapath::net::TUNNEL_DEVICE).map(|device| device.index);
-        self.paths.set_peers(facts, plan, tunnel);
-        plan.promote(facts, |peer| self.paths.is_native(peer));
+        let index_of = |name| facts.host.device(name).map(|device| device.index);
+        let tunnels = Tunnels { vxlan: index_of(TUNNEL_DEVICE), wireguard: index_of(WIREGUARD_DEVICE) };
+        self.paths.set_peers(facts, plan, tunnels);
+        plan.promote(facts, |peer| self.paths.proven(peer));
         self.reach.set_peers(facts, &plan.peers);
         let announcer = self.announcer.get_or_insert_with(|| Announcer::resume(announced()));
         announcer.set_addresses(facts, &plan.peers, &self.balanced);
@@ -70,12 +71,14 @@ impl Peers {
 
 impl Reconciler {
     pub(super) fn probe_peers(&mut self, now: Duration) {
+        let (Ok(kernel), peers) = (&self.kernel, &mut self.peers) else { return };
+        peers.prober.take_answered(&kernel.maps, now).iter().for_each(|probe| peers.probes.answered(probe));
         self.elect(now);
         let (Ok(kernel), peers) = (&self.kernel, &mut self.peers) else { return };
         peers.reach.advance(&mut peers.probes, now);
         let busy = kernel.maps.peers_used_since(now.saturating_sub(BUSY_FOR));
         self.network.stale |= peers.paths.advance(&mut peers.probes, &busy, now);
-        peers.probes.end_round().iter().for_each(|probe| peers.pinger.send(probe));
+        peers.probes.end_round().into_iter().for_each(|probe| peers.prober.send(&kernel.maps, probe, now));
     }
 
     fn elect(&mut self, now: Duration) {

@@ -57,11 +57,7 @@ impl Reconciler {
             &changes,
             self.leases.all().map(|lease| lease.as_local()),
         );
-        // A flow to a pod that is gone would let the next holder of its address send replies.
-        if state.compiler.relevant().next().is_some() {
-            let is_remote = |address: &_| state.compiler.tables.subjects.get(address).is_none();
-            self.just_freed.extend(changes.vacated.into_iter().filter(is_remote));
-        }
+        self.holders.changed.extend(changes.addresses);
 
         let tables = &mut state.compiler.tables;
         if tables.has_changes() || state.written.is_none() || std::mem::take(&mut state.retry) {

@@ -4,7 +4,7 @@ use bootlace_model::objects::{KubeletVerdict, NetworkUnavailable, Node, NodeClai
 use serde::Deserialize;
 
 use super::{Converted, Fields, Metadata, cluster_cidr, read, split_list};
-use crate::{BLOCKS_ANNOTATION, KEY_ANNOTATION, UNDERLAY_ANNOTATION};
+use crate::{BLOCKS_ANNOTATION, KEY_ANNOTATION, UNDERLAY_ANNOTATION, WIREGUARD_PORT_ANNOTATION};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -32,6 +32,10 @@ struct Annotations {
     blocks: Option<String>,
     #[serde(rename = "bootlace.io/wireguard-key")]
     key: Option<String>,
+    #[serde(rename = "bootlace.io/wireguard-port")]
+    wireguard_port: Option<String>,
+    #[serde(rename = "bootlace.io/wireguard-optional")]
+    wireguard_optional: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -81,6 +85,7 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
     let condition = |kind: &str| status.conditions.iter().flatten().find(|entry| entry.r#type == kind);
     let node = Node {
         uid: metadata.uid.clone(),
+        created: metadata.creation_timestamp.take().unwrap_or_default(),
         pod_cidrs: fields.ranges("spec.podCIDRs", spec.pod_cidrs.iter().flatten()),
         cluster_cidrs: node_args.flat_map(|text| cluster_cidr::of_node_args(text)).collect(),
         internal_ips: fields.addresses("status.addresses", addresses("InternalIP")),
@@ -92,6 +97,10 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
             key: annotations.key.and_then(|text| {
                 text.parse().ok().or_else(|| fields.flaw(KEY_ANNOTATION, &text, "a WireGuard key"))
             }),
+            wireguard_port: annotations.wireguard_port.and_then(|text| {
+                text.parse().ok().or_else(|| fields.flaw(WIREGUARD_PORT_ANNOTATION, &text, "a port"))
+            }),
+            wireguard_is_optional: annotations.wireguard_optional.as_deref() == Some("true"),
         },
         kubelet: condition("Ready").map(verdict).unwrap_or_default(),
         network_unavailable: condition("NetworkUnavailable").map(|condition| NetworkUnavailable {
@@ -128,7 +137,7 @@ mod tests {
             "status": {"addresses": [{"type": "Hostname", "address": "a"}], "conditions": null},
         });
         let node = node(&json.to_string()).unwrap().object.unwrap();
-        assert_eq!(node.claim, NodeClaim { underlay: vec![[10, 0, 0, 1].into()], blocks: vec![], key: None });
+        assert_eq!(node.claim, NodeClaim { underlay: vec![[10, 0, 0, 1].into()], ..NodeClaim::default() });
         assert_eq!(node.pod_cidrs, ["10.42.1.0/24".parse().unwrap()]);
         assert_eq!(
             node.flaws,

@@ -23,7 +23,13 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
     let api = plane.agent(&server, "a").await;
     plane.enrol(&server, "b").await;
     let blocks = vec!["10.42.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()];
-    let claim = NodeClaim { underlay: vec![[192, 0, 2, 9].into()], blocks, key: Some(PublicKey([0; 32])) };
+    let claim = NodeClaim {
+        underlay: vec![[192, 0, 2, 9].into()],
+        blocks,
+        key: Some(PublicKey([0; 32])),
+        wireguard_port: Some(51871),
+        wireguard_is_optional: true,
+    };
     let denial =
         eventually("the policy is in force", async || api.publish_claim("b", &claim).await.err()).await;
     assert!(format!("{denial:#}").contains("only to its own Node"), "{denial:#}");
@@ -36,6 +42,8 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
         UNDERLAY_ANNOTATION: "192.0.2.9",
         BLOCKS_ANNOTATION: "10.42.0.0/24,fd00::/64",
         KEY_ANNOTATION: format!("{}=", "A".repeat(43)),
+        "bootlace.io/wireguard-port": "51871",
+        "bootlace.io/wireguard-optional": "true",
     });
     assert_eq!(node["metadata"]["annotations"], expected);
     assert_eq!(node["status"]["conditions"].as_array().unwrap().len(), 2);

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::Context;
 use bootlace_model::settings::Settings;
-use zerocopy::IntoBytes;
 
 use super::layout::{affinity, affinity_key, flow, tuple};
 use super::maps::Maps;
@@ -26,28 +25,30 @@ impl Maps {
         let stand_ins =
             in_use.map(|table| Programs::load_for_handover(self.root(), settings, table)).transpose()?;
 
-        self.inherit_affinities()?;
+        self.inherit_evictable::<affinity_key, affinity>("affinities")?;
         if stand_ins.is_some() {
             switch(stand_ins)?;
         }
         for table in &tables {
             read(table, |key, flow| {
                 if self.flows.get(&key).is_none_or(|held| is_fresher(&flow, &held)) {
-                    let _ = self.flows.set(&key, &flow);
+                    // The new table may be smaller.
+                    let _ = self.flows.set(&key, &flow).or_else(|_| self.spilled_flows.set(&key, &flow));
                 }
             })?;
             tracing::info!("took over the connections of {}", table.display());
         }
+        self.inherit_evictable::<tuple, flow>("spilled_flows")?;
         switch(None)?;
         Ok(self.unpin_others()?)
     }
 
-    fn inherit_affinities(&self) -> anyhow::Result<()> {
-        let affinities = RawMap::open(&self.path("affinities")?)?;
-        self.predecessors("affinities")?.iter().try_for_each(|table| {
-            read(table, |key: affinity_key, affinity: affinity| {
+    fn inherit_evictable<K: Plain, V: Plain>(&self, name: &str) -> anyhow::Result<()> {
+        let current = RawMap::open(&self.path(name)?)?;
+        self.predecessors(name)?.iter().try_for_each(|table| {
+            read(table, |key: K, value: V| {
                 // An LRU map makes room, so this fails only for a key that is there already.
-                let _ = affinities.update(key.as_bytes(), affinity.as_bytes(), Write::IfAbsent);
+                let _ = current.update(key.as_bytes(), value.as_bytes(), Write::IfAbsent);
             })
         })
     }

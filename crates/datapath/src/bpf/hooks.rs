@@ -40,11 +40,18 @@ pub enum Role {
     /// An uplink without a link header.
     IpUplink,
     Loopback,
+    /// With encryption on, a device that is none of these is only kept from carrying pods' traffic.
+    Other,
+    IpOther,
 }
 
 impl Role {
     pub fn of_uplink(device: &Device) -> Self {
         if device.has_link_header { Self::Uplink } else { Self::IpUplink }
+    }
+
+    pub fn of_other(device: &Device) -> Self {
+        if device.has_link_header { Self::Other } else { Self::IpOther }
     }
 
     /// For ingress and for egress.
@@ -56,6 +63,8 @@ impl Role {
             Self::Uplink => [Some("from_uplink"), Some("to_uplink")],
             Self::IpUplink => [Some("from_ip_uplink"), Some("to_ip_uplink")],
             Self::Loopback => [None, Some("to_uplink")],
+            Self::Other => [Some("from_other"), Some("to_other")],
+            Self::IpOther => [Some("from_ip_other"), Some("to_ip_other")],
         }
     }
 }

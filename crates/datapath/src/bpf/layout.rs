@@ -16,7 +16,7 @@ mod generated {
 pub const GATEWAY_MAC: [u8; 6] = [GATEWAY_MAC_BYTE as u8; 6];
 
 /// Each reason's name in the metrics.
-pub const DROP_NAMES: [(drop_reason, &str); 16] = [
+pub const DROP_NAMES: [(drop_reason, &str); 17] = [
     (DROP_MALFORMED, "malformed"),
     (DROP_SPOOFED_SOURCE, "spoofed_source"),
     (DROP_TUNNEL_PORT, "tunnel_port"),
@@ -33,6 +33,7 @@ pub const DROP_NAMES: [(drop_reason, &str); 16] = [
     (DROP_POLICY_EGRESS, "policy_egress"),
     (DROP_NO_KEY, "no_key"),
     (DROP_CLEARTEXT, "cleartext"),
+    (DROP_CONNECTION_LIMIT, "connection_limit"),
 ];
 
 impl From<IpAddr> for address {

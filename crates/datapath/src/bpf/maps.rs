@@ -14,6 +14,12 @@ use super::layout::*;
 use super::sys::RawMap;
 use super::table::{Plain, Table};
 
+/// Three times Kubernetes' threshold of 150,000 pods, in both families.
+const MAX_POD_ADDRESSES: u32 = 1 << 20;
+const MAX_PROBES: u32 = 8192;
+/// Each CPU keeps up to 128 free entries of an LRU map to itself.
+const MIN_SPILLED_FLOWS: u32 = 1024;
+
 pub(super) struct Pin {
     pub name: &'static str,
     /// `NAME-vVERSION-`: what all compatible pins of this map start with.
@@ -31,10 +37,11 @@ impl Pin {
         // The spare entry lets older kernels overwrite one in a trie that is otherwise full.
         let both_banks = capacities.policy.saturating_mul(2).saturating_add(1);
         vec![
-            Self::new::<node>("this_node", 1, 1),
+            Self::new::<node>("this_node", 2, 1),
             Self::new::<pod>("pods", 1, capacities.pods),
             Self::new::<u8>("pod_namespaces", 1, capacities.pods),
-            Self::new::<range>("ranges", 1, capacities.ranges),
+            Self::new::<range>("ranges", 2, capacities.ranges),
+            Self::new::<gateway>("gateways", 1, capacities.ranges.div_ceil(2)),
             Self::new::<frontend>("frontends", 1, capacities.frontends),
             Self::new::<backend>("backends", 1, capacities.backends),
             Self::new::<u8>("members", 1, capacities.backends.div_ceil(4)),
@@ -45,8 +52,12 @@ impl Pin {
             Self::new::<subject>("policy_subjects", 1, both_banks),
             Self::new::<u32>("policy_identities", 1, both_banks),
             Self::new::<u8>("policy_grants", 1, both_banks),
+            Self::new::<u64>("holders", 1, MAX_POD_ADDRESSES),
+            Self::new::<u32>("probes", 1, MAX_PROBES),
             Self::new::<u32>("busy_peers", 1, capacities.ranges.div_ceil(8)),
             Self::new::<flow>("flows", 1, capacities.flows),
+            Self::new::<flow>("spilled_flows", 1, (capacities.flows / 8).max(MIN_SPILLED_FLOWS)),
+            Self::new::<account>("accounts", 1, ACCOUNTS),
             Self::new::<affinity>("affinities", 1, capacities.affinity),
             Self::new::<fragment_ports>("fragments", 1, capacities.fragments),
             Self::new::<dialled>("dialled", 1, 0),
@@ -102,9 +113,14 @@ pub struct Maps {
     pub pods: Table<address, pod>,
     pub pod_namespaces: Table<u64, u8>,
     pub ranges: Table<range_key, range>,
+    pub gateways: Table<address, gateway>,
+    pub holders: Table<range_key, u64>,
+    pub probes: Table<u32, u32>,
     pub announcements: Table<announcement_key, mac>,
     pub busy_peers: Table<address, u32>,
     pub flows: Table<tuple, flow>,
+    pub spilled_flows: Table<tuple, flow>,
+    pub accounts: Table<u32, account>,
     pub drops: Table<u32, u64>,
     pub tallies: Table<tally, u64>,
 }
@@ -118,9 +134,14 @@ impl Maps {
             pods: open(root, &pins, "pods")?,
             pod_namespaces: open(root, &pins, "pod_namespaces")?,
             ranges: open(root, &pins, "ranges")?,
+            gateways: open(root, &pins, "gateways")?,
+            holders: open(root, &pins, "holders")?,
+            probes: open(root, &pins, "probes")?,
             announcements: open(root, &pins, "announcements")?,
             busy_peers: open(root, &pins, "busy_peers")?,
             flows: open(root, &pins, "flows")?,
+            spilled_flows: open(root, &pins, "spilled_flows")?,
+            accounts: open(root, &pins, "accounts")?,
             drops: open(root, &pins, "drops")?,
             tallies: open(root, &pins, "tallies")?,
             root: root.into(),

@@ -3,6 +3,7 @@
 mod events;
 mod flows;
 mod handover;
+mod holders;
 mod hooks;
 pub mod layout;
 mod maps;

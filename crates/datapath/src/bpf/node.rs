@@ -1,17 +1,20 @@
 //! Tells the programs about this node, its pods and its peers.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
 use bootlace_model::net::Family;
-use bootlace_model::network::{Device, Path, Range, RangeKind};
-use ipnet::IpNet;
+use bootlace_model::network::{Device, Path, Plan, Range, RangeKind, SourceNat, Tunnels};
+use bootlace_model::objects::MAX_POLICY_ADDRESSES;
+use bootlace_model::settings::Settings;
 
 use super::layout::*;
 use super::maps::Maps;
 use super::table::WriteError;
 use crate::net::PodLink;
+
+const _: () = assert!(MAX_POLICY_ADDRESSES == MAX_NODE_ADDRESSES as usize);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeFacts {
@@ -20,33 +23,34 @@ pub struct NodeFacts {
     /// `None` before Linux 5.14, where the packet hooks then do all the translating.
     pub host_netns: Option<u64>,
     pub host_device: u32,
-    /// The index of the VXLAN or WireGuard device, and its UDP port.
-    pub tunnel: Option<(u32, u16)>,
+    pub tunnels: Tunnels,
     pub pod_mtu: u32,
-    /// For IPv4 and for IPv6.
-    pub masquerade: [bool; 2],
 }
 
 impl Maps {
-    pub fn set_node(&self, facts: &NodeFacts) -> Result<(), WriteError> {
+    pub fn set_node(&self, facts: &NodeFacts, settings: &Settings) -> Result<(), WriteError> {
         let pair = |addresses: &[IpAddr]| {
             Family::BOTH.map(|family| {
                 addresses.iter().copied().find(|ip| family.has(*ip)).unwrap_or(family.unspecified()).into()
             })
         };
-        let (tunnel_ifindex, tunnel_port) = facts.tunnel.unwrap_or_default();
+        let Tunnels { vxlan, wireguard } = facts.tunnels;
+        let tunnel_port =
+            vxlan.and(Some(settings.tunnel_port)).or(wireguard.and(Some(settings.encryption.port)));
         let held = self.this_node.get(&0).unwrap_or_default();
         let wanted = node {
             router: pair(&facts.routers),
             underlay: pair(&facts.underlay),
             host_netns: facts.host_netns.unwrap_or(0),
             host_ifindex: facts.host_device,
-            tunnel_ifindex,
+            tunnel_ifindex: vxlan.unwrap_or(0),
+            wireguard_ifindex: wireguard.unwrap_or(0),
             pod_mtu: facts.pod_mtu,
             generation: held.generation,
-            tunnel_port: tunnel_port.to_be(),
-            masquerade: facts.masquerade.map(u8::from),
-            pad: 0,
+            tunnel_port: tunnel_port.unwrap_or(0).to_be(),
+            masquerade: Family::BOTH.map(|family| settings.masquerades(family).into()),
+            paths_vary: settings.paths_vary().into(),
+            pad: [0; _],
         };
         if wanted == held { Ok(()) } else { self.this_node.set(&0, &wanted) }
     }
@@ -58,8 +62,13 @@ impl Maps {
         self.this_node.set(&0, &node { generation, ..self.this_node.get(&0).unwrap_or_default() })
     }
 
-    pub fn set_ranges(&self, ranges: &BTreeMap<IpNet, Range>) -> Result<(), WriteError> {
-        self.ranges.replace_all(ranges.iter().map(|(net, range)| ((*net).into(), encode(range))).collect())
+    pub fn set_ranges(&self, plan: &Plan) -> Result<(), WriteError> {
+        let gateways = plan.gateways.iter().map(|(ip, addresses)| {
+            let slot = |place| addresses.get(place).copied().map(address::from).unwrap_or_default();
+            ((*ip).into(), gateway { node_addresses: std::array::from_fn(slot) })
+        });
+        let ranges = plan.ranges.iter().map(|(net, range)| ((*net).into(), encode(range)));
+        self.ranges.replace_all(ranges.collect()).and(self.gateways.replace_all(gateways.collect()))
     }
 
     /// The underlay addresses of the peers that native traffic has gone to since `time`.
@@ -110,23 +119,31 @@ fn entries_of(link: &PodLink) -> impl Iterator<Item = (address, pod)> {
 }
 
 fn encode(range: &Range) -> range {
-    let (kind, owner) = match range.kind {
-        RangeKind::Outside => (RANGE_OUTSIDE, None),
-        RangeKind::Host => (RANGE_HOST, None),
-        RangeKind::LocalBlock => (RANGE_LOCAL_BLOCK, None),
-        RangeKind::Peer(owner) => (RANGE_PEER, Some(owner)),
-        RangeKind::PeerBlock(owner, _) => (RANGE_PEER_BLOCK, Some(owner)),
-        RangeKind::Keyless => (RANGE_KEYLESS, None),
+    let (kind, owner, path) = match range.kind {
+        RangeKind::Outside => (RANGE_OUTSIDE, None, Path::Native),
+        RangeKind::Host => (RANGE_HOST, None, Path::Native),
+        RangeKind::LocalBlock => (RANGE_LOCAL_BLOCK, None, Path::Native),
+        RangeKind::Peer(owner) => (RANGE_PEER, Some(owner), Path::Native),
+        RangeKind::PeerBlock(owner, path) => (RANGE_PEER_BLOCK, Some(owner), path),
+        RangeKind::Keyless => (RANGE_KEYLESS, None, Path::None),
+        RangeKind::Services => (RANGE_SERVICES, None, Path::Native),
+    };
+    let path = match path {
+        Path::Native => PATH_NATIVE,
+        Path::NativeOrTunnel => PATH_NATIVE_OR_TUNNEL,
+        Path::Tunnel => PATH_TUNNEL,
+        Path::WireGuard | Path::None => PATH_WIREGUARD,
+    };
+    let source_nat = match range.source_nat {
+        SourceNat::IfEnabled => SOURCE_NAT_IF_ENABLED,
+        SourceNat::Never => SOURCE_NAT_NEVER,
+        SourceNat::Always => SOURCE_NAT_ALWAYS,
     };
     range {
         owner: owner.map(address::from).unwrap_or_default(),
         kind: kind as u8,
-        tunnelled: matches!(
-            range.kind,
-            RangeKind::PeerBlock(_, Path::Tunnel | Path::WireGuard) | RangeKind::Keyless
-        )
-        .into(),
-        routed: range.routed.into(),
+        path: path as u8,
+        source_nat: source_nat as u8,
         pad: 0,
     }
 }

@@ -10,6 +10,7 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use bootlace_model::settings::Settings;
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 
+use super::flows::pool_capacities;
 use super::maps::{self, Pin};
 use super::sys::RawMap;
 
@@ -49,20 +50,24 @@ impl Programs {
 
         let (flows, http) = (u8::from(settings.hubble.enabled), u8::from(settings.hubble.http.enabled));
         let encrypts = u8::from(settings.encryption.enabled);
+        let pools = pool_capacities(settings.bpf.flows);
         // Bound anew, so that it may borrow those.
         let mut loader = loader;
         // The programs use no kernel types, and parsing the kernel's would cost time and memory.
         loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS);
         loader.override_global("report_flows", &flows, true).override_global("report_http", &http, true);
         loader.override_global("encrypts", &encrypts, true);
+        loader.override_global("short_lived_capacity", &pools.short_lived, true);
+        loader.override_global("connection_capacity", &pools.connections, true);
         for pin in Pin::all(&settings.bpf) {
             loader.map_max_entries(pin.name, pin.capacity).map_pin_path(pin.name, pin.path(root));
         }
         let mut object = loader.load(object).context("the kernel refused Bootlace's BPF maps")?;
-        // Each program costs the verifier time. A node has one kind of tunnel, and few have an uplink without a
-        // link header.
+        // Each program costs the verifier time. Most nodes have one kind of tunnel, and few have an uplink
+        // without a link header, or other devices to guard.
         let other_tunnel = if settings.encryption.enabled { "_tunnel" } else { "_wireguard" };
-        let is_likely = |name: &str| !name.ends_with(other_tunnel) && !name.ends_with("_ip_uplink");
+        let is_likely =
+            |name: &str| ![other_tunnel, "_ip_uplink", "_other"].iter().any(|end| name.ends_with(end));
         for (name, program) in object.programs_mut().filter(|(name, _)| is_likely(name)) {
             verify(name, program)?;
         }

@@ -23,7 +23,7 @@ pub const DEVICE_PREFIX: &str = "lace";
 pub const HOST_DEVICE: &str = "lace_host";
 const HOST_DEVICE_PEER: &str = "lace_idle";
 pub const TUNNEL_DEVICE: &str = "lace_vxlan";
-/// Takes the place of [`TUNNEL_DEVICE`] when encryption is on.
+/// Takes the place of [`TUNNEL_DEVICE`] when encryption is on, or stands beside it while only peers have it on.
 pub const WIREGUARD_DEVICE: &str = "lace_wg";
 
 /// Linux 5.10 drops an injected packet that is larger than its device's MTU.

@@ -72,6 +72,7 @@ fn read_device(message: Message) -> Option<Device> {
             LinkAttribute::IfName(name) => device.name = name,
             LinkAttribute::Address(mac) => device.mac = mac.try_into().unwrap_or_default(),
             LinkAttribute::Mtu(mtu) => device.mtu = mtu,
+            LinkAttribute::Controller(_) => device.is_port = true,
             LinkAttribute::LinkInfo(infos) => {
                 device.vxlan_port = infos.iter().find_map(vxlan_port);
                 device.is_wireguard = infos.contains(&LinkInfo::Kind(InfoKind::Wireguard));

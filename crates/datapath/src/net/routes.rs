@@ -89,6 +89,7 @@ fn message(route: &Route) -> RouteMessage {
         route.via.map(|via| RouteAttribute::Oif(via.device)),
         route.via.and_then(|via| via.gateway).map(|gateway| RouteAttribute::Gateway(gateway.into())),
         route.source.map(|source| RouteAttribute::PrefSource(source.into())),
+        route.mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])),
     ];
     message.attributes = attributes.into_iter().flatten().collect();
     message

@@ -36,7 +36,10 @@ pub struct Peer {
 impl Config {
     pub fn new(plan: &Plan, port: u16) -> Self {
         let peers = plan.peers.iter().filter(|peer| peer.path == Path::WireGuard).filter_map(|peer| {
-            Some((peer.key?, Peer { endpoint: (peer.underlay, port).into(), blocks: peer.blocks.clone() }))
+            Some((
+                peer.key?,
+                Peer { endpoint: (peer.underlay, peer.wireguard_port).into(), blocks: peer.blocks.clone() },
+            ))
         });
         Self { port, mtu: plan.pod_mtu, peers: peers.collect() }
     }

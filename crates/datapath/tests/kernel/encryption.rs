@@ -6,12 +6,14 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use bootlace_datapath::bpf::Role;
 use bootlace_datapath::net::{Network, WIREGUARD_DEVICE};
 use bootlace_datapath::wireguard::{Config, WireGuard};
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use bootlace_model::network::Host;
 use bootlace_model::report::Encryption::Fallback;
+use bootlace_model::settings::RoutingMode;
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{MsgFlags, sendto};
 use socket2::{Domain, Socket, Type};
@@ -20,11 +22,11 @@ use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
 use crate::fixture::conversation::{Conversation, PATIENCE, dial, listen};
 use crate::fixture::namespace::Namespace;
-use crate::fixture::node::Node;
+use crate::fixture::node::{Node, settings};
 use crate::fixture::packet::Packet;
 use crate::fixture::wireguard::{Machine, key, once_released};
 use crate::traffic::Way::{Direct, NodePort};
-use crate::traffic::{assert_it_carries_everything, await_drop, converse, fresh_ports};
+use crate::traffic::{assert_it_carries_everything, await_drop, converse, drops, fresh_ports};
 
 const MARKER: &[u8] = b"for pods' eyes only";
 const MOMENT: Duration = Duration::from_millis(100);
@@ -161,10 +163,6 @@ fn send_marker(home: &Namespace, family: Family, source: Ipv4Addr, target: Ipv4A
     socket.send_to(MARKER, family.socket(at(target, 9))).unwrap();
 }
 
-fn drops(node: &Node, reason: &str) -> u64 {
-    node.maps.drop_counts().iter().filter(|(name, _)| *name == reason).map(|(_, count)| count).sum()
-}
-
 /// Each of the calls must cost node 1 a packet, for this reason, in both families.
 #[track_caller]
 fn assert_dropped(cluster: &Cluster, reason: &str, calls: &[(&Namespace, Ipv4Addr, Ipv4Addr)]) {
@@ -198,6 +196,7 @@ fn nothing_for_a_pod_leaves_in_the_clear() {
     converse(&mut cluster, Family::V4, Tcp, (POD, NodePort(FAR_HOST), FAR_POD, HOST)).unwrap();
 
     assert_dropped(&cluster, "no_key", &[(&pod, POD, UNHEARD_OF), (&host, ANY, UNHEARD_OF)]);
+    assert_dropped(&cluster, "no_route", &[(&pod, POD, CLUSTER_IP), (&host, ANY, CLUSTER_IP)]);
     cluster.nodes[0].keys[1] = None;
     cluster.nodes[0].configure();
     assert_dropped(&cluster, "no_key", &to_the_peer);
@@ -227,6 +226,52 @@ fn nothing_for_a_pod_leaves_in_the_clear() {
     send_all();
     assert_dropped(&cluster, "cleartext", &to_the_peer[1..]);
     assert!(!wire.sees_the_marker(MOMENT));
+}
+
+#[test]
+fn a_device_that_is_no_uplink_carries_no_cleartext_either() {
+    let mut cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
+    let (host, beyond) = (cluster.home_of(HOST).clone(), Namespace::new());
+    host.batch(
+        "ip",
+        &format!("link add spare up arp off type veth peer name uplink netns {}", beyond.path()),
+    );
+    beyond.batch("ip", "link set uplink up");
+    let spare = host.enter(|| Network::open().unwrap().find_device("spare")).unwrap().unwrap();
+    host.enter(|| cluster.hooks[0].attach(spare.index, &spare.name, Role::of_other(&spare))).unwrap();
+    for (family, target) in
+        Family::BOTH.into_iter().flat_map(|it| [FAR_POD, UNHEARD_OF, node(99)].map(|to| (it, to)))
+    {
+        host.batch("ip", &format!("route add {} dev spare", family.ip(target)));
+    }
+
+    let mut wire = Tap::new(&beyond);
+    assert_dropped(&cluster, "cleartext", &[(&host, HOST, FAR_POD)]);
+    assert_dropped(&cluster, "no_key", &[(&host, HOST, UNHEARD_OF)]);
+    assert!(!wire.sees_the_marker(MOMENT));
+    send_marker(&host, Family::V4, HOST, node(99));
+    assert!(wire.sees_the_marker(PATIENCE), "the device is of no more use");
+}
+
+/// Node 2 has encryption off, as before or after node 1 in a rollout.
+#[test]
+fn a_node_without_encryption_uses_wireguard_for_a_peer_that_has_it_on() {
+    let mut cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
+    cluster.hooks.truncate(1);
+    let node = &mut cluster.nodes[1];
+    node.settings = settings(RoutingMode::Auto);
+    node.settings.enable_ipv4_masquerade = false;
+    let programs = node.reload();
+    node.attach(programs);
+
+    let mut wire = Tap::new(cluster.home_of(OUTSIDER));
+    converse(&mut cluster, Family::V4, Tcp, (FAR_POD, Direct, HOST, FAR_HOST)).unwrap();
+    let talk = converse(&mut cluster, Family::V4, Udp, (FAR_POD, Direct, POD, FAR_POD)).unwrap();
+    for (from, mut to) in [(&talk.client, &talk.server), (&talk.server, &talk.client)] {
+        from.send(MARKER).and_then(|_| to.read(&mut [0; 99])).unwrap();
+    }
+    assert!(!wire.sees_the_marker(MOMENT));
+    assert_it_carries_everything(cluster);
 }
 
 #[test]

@@ -7,6 +7,8 @@
 mod encryption;
 mod fixture;
 mod guest;
+mod origins;
 mod packets;
+mod paths;
 mod tables;
 mod traffic;

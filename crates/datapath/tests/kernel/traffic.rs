@@ -167,10 +167,14 @@ fn native_routing_over_tun() {
     assert_it_carries_everything(Cluster::new(Native, Link::Tun, Family::V4));
 }
 
+pub fn drops(node: &Node, reason: &str) -> u64 {
+    node.maps.drop_counts().iter().filter(|(name, _)| *name == reason).map(|(_, count)| count).sum()
+}
+
 #[track_caller]
 pub fn await_drop(node: &Node, reason: &str, count: u64) {
     let began = Instant::now();
-    while !node.maps.drop_counts().iter().any(|counted| counted.0 == reason && counted.1 >= count) {
+    while drops(node, reason) < count {
         assert!(began.elapsed() < PATIENCE, "{reason} is not {count} in {:?}", node.maps.drop_counts());
         thread::sleep(Duration::from_millis(10));
     }

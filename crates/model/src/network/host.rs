@@ -48,6 +48,8 @@ pub struct Device {
     pub vxlan_port: Option<u16>,
     /// The kernel's own kind, not a TUN device that a process drives.
     pub is_wireguard: bool,
+    /// It is a port of a bridge or a bond, so the host's packets reach it only through that.
+    pub is_port: bool,
     pub addresses: Vec<Address>,
 }
 
@@ -116,6 +118,12 @@ impl Host {
             .iter()
             .filter_map(|route| self.own_way(route)?.gateway)
             .filter(|gateway| is_routable(*gateway))
+    }
+
+    /// Where the host has a route other than its default one.
+    pub fn routed_ranges(&self) -> impl Iterator<Item = IpNet> {
+        let routes = self.routes.iter().filter(|route| self.own_way(route).is_some());
+        routes.map(|route| route.destination).filter(|range| range.prefix_len() > 0)
     }
 
     /// The route that the host would take without Bootlace. Of equals the first wins, which has the

@@ -1,15 +1,16 @@
 //! From the nodes and the host's own network to this node's routes and ranges.
 
+mod barred;
 mod host;
 mod key;
 mod mtu;
+mod owners;
 mod plan;
-mod pod_ranges;
 mod safety;
 
 pub use host::{Address, Device, Host, Route, Via};
 pub use key::PublicKey;
-pub use plan::{Facts, Path, Peer, Plan, Range, RangeKind, router_address, router_for};
+pub use plan::{Facts, Path, Peer, Plan, Range, RangeKind, SourceNat, Tunnels, router_address, router_for};
 pub use safety::{Verdict, judge_blocks};
 
 #[cfg(test)]

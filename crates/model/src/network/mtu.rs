@@ -16,24 +16,26 @@ const ETHERNET_MTU: u32 = 1500;
 const IPV6_MIN_MTU: u32 = 1280;
 
 pub fn pod_mtu(facts: &Facts, peers: &[Peer]) -> u32 {
-    let mut targets: Vec<_> = peers.iter().map(|peer| peer.underlay).collect();
+    let settings = facts.settings;
+    let mut targets: Vec<_> = peers.iter().map(|peer| (peer.underlay, peer.path.is_encrypted())).collect();
     if targets.is_empty() {
         // Peers will most likely appear beside us.
-        targets.extend(facts.underlay.first());
+        targets.extend(facts.underlay.first().map(|own| (*own, settings.encryption.enabled)));
     }
-    let overhead = |ip_header: u32| match facts.settings.routing_mode {
-        _ if facts.settings.encryption.enabled => ip_header + WIREGUARD,
+    let overhead = |ip_header: u32, is_encrypted: bool| match settings.routing_mode {
+        _ if is_encrypted => ip_header + WIREGUARD,
         RoutingMode::Native => 0,
         // In auto mode too, since a connection may move to the tunnel at any time.
         RoutingMode::Auto | RoutingMode::Tunnel => ip_header + VXLAN,
     };
-    let carried = |target: &IpAddr| {
-        let link = match facts.settings.mtu {
-            0 => facts.host.mtu_towards(*target).unwrap_or(ETHERNET_MTU),
+    let carried = |&(target, is_encrypted): &(IpAddr, bool)| {
+        let link = match settings.mtu {
+            0 => facts.host.mtu_towards(target).unwrap_or(ETHERNET_MTU),
             given => given,
         };
-        link.saturating_sub(overhead(if target.is_ipv4() { IPV4_HEADER } else { IPV6_HEADER }))
+        link.saturating_sub(overhead(if target.is_ipv4() { IPV4_HEADER } else { IPV6_HEADER }, is_encrypted))
     };
-    let mtu = targets.iter().map(carried).min().unwrap_or(ETHERNET_MTU - overhead(IPV6_HEADER));
+    let alone = ETHERNET_MTU - overhead(IPV6_HEADER, settings.encryption.enabled);
+    let mtu = targets.iter().map(carried).min().unwrap_or(alone);
     if facts.blocks.iter().any(|block| block.addr().is_ipv6()) { mtu.max(IPV6_MIN_MTU) } else { mtu }
 }

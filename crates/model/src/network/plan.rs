@@ -6,12 +6,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
+use super::barred::{self, Barred};
 use super::host::{Host, Route, Via};
 use super::key::PublicKey;
 use super::mtu::pod_mtu;
-use super::pod_ranges;
+use super::owners::Owners;
 use super::safety::OVERLAP_FIX;
-use crate::net::Family;
+use crate::net::{Family, RangeSet};
 use crate::objects::{Name, Node};
 use crate::report::Problem;
 use crate::settings::{RoutingMode, Settings};
@@ -24,6 +25,17 @@ pub struct Facts<'a> {
     /// This node's, as it publishes them.
     pub underlay: &'a [IpAddr],
     pub blocks: &'a [IpNet],
+    /// What the cluster says of the ranges that its pod CIDRs come from.
+    pub pod_ranges: &'a [IpNet],
+    pub service_ranges: &'a [IpNet],
+    pub api_server: Option<IpAddr>,
+}
+
+/// The indices of the devices that lead to other nodes' pods.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tunnels {
+    pub vxlan: Option<u32>,
+    pub wireguard: Option<u32>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -32,18 +44,27 @@ pub struct Plan {
     /// All but those through the tunnel, whose device may not exist yet.
     routes: BTreeSet<Route>,
     pub peers: Vec<Peer>,
-    /// See [`pod_ranges::departed`].
+    /// Each peer's gateway IPs, with the addresses by which policy admits its sockets.
+    pub gateways: BTreeMap<IpAddr, Vec<IpAddr>>,
+    /// See [`barred::departed`].
     departed: Vec<IpNet>,
     pub pod_mtu: u32,
     pub problems: Vec<Problem>,
-    pub warning: Option<Problem>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Range {
     pub kind: RangeKind,
-    /// Pods keep their own address towards it.
-    pub routed: bool,
+    pub source_nat: SourceNat,
+}
+
+/// What becomes of a pod's address on its way to a range.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SourceNat {
+    IfEnabled,
+    Never,
+    /// A node that encrypts refuses a pod's address in the clear.
+    Always,
 }
 
 /// A peer's ranges name it by its underlay address.
@@ -56,6 +77,8 @@ pub enum RangeKind {
     PeerBlock(IpAddr, Path),
     /// Pods' addresses that nothing can be encrypted for, and so nothing is sent to.
     Keyless,
+    /// With encryption on, what no Service translates is not sent on.
+    Services,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -64,6 +87,7 @@ pub struct Peer {
     pub underlay: IpAddr,
     pub blocks: Vec<IpNet>,
     pub key: Option<PublicKey>,
+    pub wireguard_port: u16,
     pub path: Path,
 }
 
@@ -71,16 +95,24 @@ pub struct Peer {
 pub enum Path {
     Tunnel,
     Native,
+    /// Native, but for the connections that either node has sent through the tunnel.
+    NativeOrTunnel,
     WireGuard,
-    /// Encryption is on, and the peer has no key that can be used.
+    /// One of the two nodes has encryption on, and the peer has no key that can be used.
     None,
+}
+
+impl Path {
+    pub fn is_encrypted(self) -> bool {
+        matches!(self, Self::WireGuard | Self::None)
+    }
 }
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Tunnel => "tunnel",
-            Self::Native => "native",
+            Self::Native | Self::NativeOrTunnel => "native",
             Self::WireGuard => "wireguard",
             Self::None => "none",
         })
@@ -119,6 +151,11 @@ impl Facts<'_> {
         self.nodes.iter().filter(|(name, _)| *name != self.me)
     }
 
+    /// Either node's wish is enough, so that the two stay in touch while encryption is turned on or off.
+    fn encrypts_with(&self, peer: &Node) -> bool {
+        self.settings.encryption.enabled || peer.claim.refuses_cleartext()
+    }
+
     /// The peer's address in the first family that we have too.
     fn way_to(&self, node: &Node) -> Option<IpAddr> {
         self.underlay
@@ -133,6 +170,8 @@ impl Plan {
         for range in facts.settings.native_ranges() {
             plan.add_range(facts, range, RangeKind::Outside);
         }
+        let mut owners = Owners::new(facts.me, facts.blocks, facts.nodes);
+        plan.problems.append(&mut owners.conflicts);
         if facts.settings.encryption.enabled {
             plan.bar_all_pod_ranges(facts);
         }
@@ -144,13 +183,14 @@ impl Plan {
         for (name, node) in facts.others() {
             // WireGuard knows a peer by its key alone, so it could not tell two holders apart.
             let has_own_key = node.claim.key.is_some_and(|key| holders[&key] == 1);
-            let path = match (facts.settings.encryption.enabled, facts.settings.routing_mode) {
+            let path = match (facts.encrypts_with(node), facts.settings.routing_mode) {
                 (true, _) if has_own_key => Path::WireGuard,
                 (true, _) => Path::None,
                 (false, RoutingMode::Auto | RoutingMode::Tunnel) => Path::Tunnel,
                 (false, RoutingMode::Native) => Path::Native,
             };
-            plan.add_peer(facts, name, node, path, &already_routed);
+            let blocks = node.claim.blocks.iter().filter(|block| owners.owns(name, block));
+            plan.add_peer(facts, (name, node), blocks.copied().collect(), path, &already_routed);
         }
         for block in facts.blocks {
             plan.add_range(facts, *block, RangeKind::LocalBlock);
@@ -158,32 +198,43 @@ impl Plan {
             plan.routes.insert(Route::new(*block, None, None));
         }
         plan.protect_the_underlay(facts);
+        plan.hide_pods_from_encrypting_peers(facts);
         plan.pod_mtu = pod_mtu(facts, &plan.peers);
         plan
     }
 
-    /// `tunnel_device` is VXLAN's or WireGuard's. A peer without a key is routed there too, so that sockets
-    /// choose the source that will work once it has one.
-    pub fn routes(&self, facts: &Facts, tunnel_device: u32) -> impl Iterator<Item = Route> {
-        let via = Some(Via { device: tunnel_device, gateway: None });
-        let tunnelled =
-            self.peers.iter().filter(|peer| peer.path != Path::Native).flat_map(|peer| &peer.blocks);
-        let tunnelled = tunnelled
-            .chain(&self.departed)
-            .map(move |block| Route::new(*block, via, facts.router(block.addr())));
+    /// A peer without a key is routed to WireGuard too, so that sockets choose the source that will work once it
+    /// has one.
+    pub fn routes(&self, facts: &Facts, tunnels: Tunnels) -> impl Iterator<Item = Route> {
+        let device_for = move |path| match path {
+            Path::Tunnel => tunnels.vxlan,
+            Path::WireGuard | Path::None => tunnels.wireguard,
+            Path::Native | Path::NativeOrTunnel => None,
+        };
+        let of_peers = self.peers.iter().flat_map(|peer| peer.blocks.iter().map(|block| (block, peer.path)));
+        let blocks = of_peers.chain(self.departed.iter().map(|block| (block, Path::None)));
+        let tunnelled = blocks.filter_map(move |(block, path)| {
+            let via = Via { device: device_for(path)?, gateway: None };
+            Some(Route::new(*block, Some(via), facts.router(block.addr())))
+        });
         self.routes.iter().copied().chain(tunnelled)
     }
 
-    /// Takes the peers that are `proven` off the tunnel. Nothing else may depend on the path, or
-    /// connections would not survive the move.
-    pub fn promote(&mut self, facts: &Facts, proven: impl Fn(&Name) -> bool) {
-        for peer in self.peers.iter_mut().filter(|peer| proven(&peer.name)) {
-            peer.path = Path::Native;
+    pub fn uses_wireguard(&self, settings: &Settings) -> bool {
+        settings.encryption.enabled || self.peers.iter().any(|peer| peer.path.is_encrypted())
+    }
+
+    /// Takes the peers that have a `proven` path off the tunnel. Nothing else may depend on the path, the MTU
+    /// included, or connections would not survive the move.
+    pub fn promote(&mut self, facts: &Facts, proven: impl Fn(&Name) -> Option<Path>) {
+        for peer in &mut self.peers {
+            let Some(path) = proven(&peer.name) else { continue };
+            peer.path = path;
             for block in &peer.blocks {
-                let way = facts.native_way(&peer.name, block.addr());
-                self.routes
-                    .extend(way.map(|(_, via)| Route::new(*block, Some(via), facts.router(block.addr()))));
-                let kind = RangeKind::PeerBlock(peer.underlay, Path::Native);
+                let route = |(_, via)| Route::new(*block, Some(via), facts.router(block.addr()));
+                let native = facts.native_way(&peer.name, block.addr()).map(route);
+                self.routes.extend(native.map(|route| Route { mtu: Some(self.pod_mtu), ..route }));
+                let kind = RangeKind::PeerBlock(peer.underlay, path);
                 self.ranges.entry(*block).and_modify(|range| range.kind = kind);
             }
         }
@@ -196,41 +247,42 @@ impl Plan {
     }
 
     fn add_range(&mut self, facts: &Facts, range: IpNet, kind: RangeKind) {
-        let routed = facts.settings.native_ranges().any(|native| native.contains(&range));
-        self.ranges.insert(range, Range { kind, routed });
+        let is_routed = facts.settings.native_ranges().any(|native| native.contains(&range));
+        let source_nat = if is_routed { SourceNat::Never } else { SourceNat::IfEnabled };
+        self.ranges.insert(range, Range { kind, source_nat });
     }
 
     /// A block is opened again once its node has claimed it and shown a key.
     fn bar_all_pod_ranges(&mut self, facts: &Facts) {
-        let cluster = pod_ranges::cluster_ranges(facts);
-        self.warning = pod_ranges::warning(facts, &cluster);
+        let Barred { pod_ranges, service_ranges, spared } = Barred::new(facts);
+        let barred: RangeSet = pod_ranges.iter().chain(&service_ranges).copied().collect();
         // A narrower range would win the longest match.
-        self.ranges.retain(|native, _| !cluster.iter().any(|range| range.contains(native)));
-        for range in cluster.iter().chain(facts.others().flat_map(|(_, node)| &node.pod_cidrs)) {
-            if !facts.host.addresses().any(|(_, own)| own.net.trunc().contains(range)) {
-                self.add_range(facts, *range, RangeKind::Keyless);
+        self.ranges.retain(|native, _| !barred.covers(native));
+        let is_own_subnet =
+            |range: &IpNet| facts.host.addresses().any(|(_, own)| own.net.trunc().contains(range));
+        let keyless = pod_ranges.iter().map(|range| (range, RangeKind::Keyless));
+        for (range, kind) in keyless.chain(service_ranges.iter().map(|range| (range, RangeKind::Services))) {
+            if !is_own_subnet(range) {
+                self.add_range(facts, *range, kind);
             }
         }
-        let departed = pod_ranges::departed(facts, |block| {
-            self.ranges.get(block).is_some_and(|range| range.kind == RangeKind::Keyless)
-                || cluster.iter().any(|range| range.contains(block))
-        });
-        departed.iter().for_each(|block| self.add_range(facts, *block, RangeKind::Keyless));
-        self.departed = departed;
+        spared.into_iter().for_each(|range| self.add_range(facts, range, RangeKind::Outside));
+
+        self.departed = barred::departed(facts, |block| barred.covers(block));
+        for block in self.departed.clone() {
+            self.add_range(facts, block, RangeKind::Keyless);
+        }
     }
 
     fn add_peer(
         &mut self,
         facts: &Facts,
-        name: &Name,
-        node: &Node,
+        (name, node): (&Name, &Node),
+        mut blocks: Vec<IpNet>,
         path: Path,
         already_routed: &HashSet<IpNet>,
     ) {
-        // A block counts once the control plane has assigned it and its node has found it safe.
-        let mut blocks: Vec<_> =
-            node.claim.blocks.iter().filter(|block| node.pod_cidrs.contains(block)).copied().collect();
-        blocks.retain(|block| facts.router(block.addr()).is_some() && !facts.blocks.contains(block));
+        blocks.retain(|block| facts.router(block.addr()).is_some());
         blocks.retain(|block| self.spares_our_subnets(facts, name, block) || already_routed.contains(block));
         if blocks.is_empty() {
             return;
@@ -246,11 +298,20 @@ impl Plan {
         let kind = if path == Path::None { RangeKind::Keyless } else { RangeKind::PeerBlock(underlay, path) };
         for block in &blocks {
             self.add_range(facts, *block, kind);
+            self.gateways.insert(router_address(block), node.policy_addresses(Family::of(block.addr())));
             if path == Path::Native && facts.settings.auto_direct_node_routes {
                 self.add_direct_route(facts, name, *block);
             }
         }
-        self.peers.push(Peer { name: name.clone(), underlay, blocks, key: node.claim.key, path });
+        let wireguard_port = node.claim.wireguard_port.unwrap_or(facts.settings.encryption.port);
+        self.peers.push(Peer {
+            name: name.clone(),
+            underlay,
+            blocks,
+            key: node.claim.key,
+            wireguard_port,
+            path,
+        });
     }
 
     /// The peer cannot see this node's other networks, so it may have accepted a block inside one.
@@ -287,7 +348,9 @@ impl Plan {
         // Of two claims to an address the later stands: a node's underlay beats another's spare, and ours all.
         let mut claims: Vec<(IpNet, RangeKind)> = Vec::new();
         let owner = |node: &Node, address| RangeKind::Peer(facts.way_to(node).unwrap_or(address));
-        claims.extend(facts.host.gateways().map(|gateway| (gateway.into(), RangeKind::Outside)));
+        // Unless it is reached by its ClusterIP.
+        let api_server = facts.api_server.filter(|address| self.kind_of(*address) == RangeKind::Keyless);
+        claims.extend(facts.host.gateways().chain(api_server).map(|host| (host.into(), RangeKind::Outside)));
         claims.extend(facts.host.addresses().map(|(_, own)| (own.net.trunc(), RangeKind::Outside)));
         claims.extend(
             facts.others().flat_map(|(_, node)| node.addresses().map(|ip| (ip.into(), owner(node, ip)))),
@@ -318,13 +381,23 @@ impl Plan {
             }
             if covering.is_some()
                 || kind != RangeKind::Outside
-                || self.kind_of(range.addr()) == RangeKind::Keyless
+                || matches!(self.kind_of(range.addr()), RangeKind::Keyless | RangeKind::Services)
             {
                 settled.push((range, kind));
             }
         }
         for (range, kind) in settled {
             self.add_range(facts, range, kind);
+        }
+    }
+
+    fn hide_pods_from_encrypting_peers(&mut self, facts: &Facts) {
+        let peers = facts.others().filter(|(_, node)| facts.encrypts_with(node));
+        for address in peers.flat_map(|(_, node)| node.addresses()) {
+            let range = self.ranges.get_mut(&address.into());
+            if let Some(range) = range.filter(|range| matches!(range.kind, RangeKind::Peer(_))) {
+                range.source_nat = SourceNat::Always;
+            }
         }
     }
 }

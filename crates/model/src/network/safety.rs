@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use ipnet::IpNet;
 
 use super::host::Host;
+use super::owners;
 use crate::net::overlap;
 use crate::objects::{Name, Node};
 use crate::report::Problem;
@@ -32,11 +33,13 @@ pub fn judge_blocks(
             "lower the controller manager's --node-cidr-mask-size, then delete the Node and restart its kubelet",
         ));
     }
-    let mut conflicts = blocks.iter().filter_map(|block| {
+    let with_networks = blocks.iter().filter_map(|block| {
         let message =
             format!("pod block {block} of node {me} {}", conflicts_of(block, nodes, host, service_ranges)?);
         Some(Problem::new("PodRangeConflict", message, OVERLAP_FIX))
     });
+    let mut conflicts =
+        with_networks.chain(blocks.iter().filter_map(|block| owners::conflict(me, block, nodes)));
     match conflicts.next() {
         None => Verdict::Safe,
         Some(first) if has_pods => Verdict::Contested([first].into_iter().chain(conflicts).collect()),

@@ -9,6 +9,7 @@ use crate::settings::{RoutingMode, Settings};
 
 const ETH0: u32 = 2;
 const TUNNEL: u32 = 9;
+const WIREGUARD: u32 = 10;
 
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -31,6 +32,7 @@ struct World {
     settings: Settings,
     nodes: BTreeMap<Name, Node>,
     host: Host,
+    pod_ranges: Vec<IpNet>,
 }
 
 impl World {
@@ -40,18 +42,20 @@ impl World {
             routes: vec![route("0.0.0.0/0", ETH0, Some("172.30.0.254")), route("172.30.0.0/24", ETH0, None)],
             own_routes: Vec::new(),
         };
-        Self { settings: Settings::default(), nodes: BTreeMap::new(), host }.with_node(
-            "me",
-            "172.30.0.1",
-            own_block,
-        )
+        Self { settings: Settings::default(), nodes: BTreeMap::new(), host, pod_ranges: Vec::new() }
+            .with_node("me", "172.30.0.1", own_block)
     }
 
     fn with_node(mut self, name: &str, address: &str, block: &str) -> Self {
-        let claim = NodeClaim { underlay: vec![ip(address)], blocks: vec![net(block)], key: None };
+        let claim =
+            NodeClaim { underlay: vec![ip(address)], blocks: vec![net(block)], ..NodeClaim::default() };
         self.nodes
             .insert(Name::new("", name), Node { pod_cidrs: vec![net(block)], claim, ..Node::default() });
         self
+    }
+
+    fn node(&mut self, name: &str) -> &mut Node {
+        self.nodes.get_mut(&Name::new("", name)).unwrap()
     }
 
     fn judge(&self, has_pods: bool) -> Verdict {
@@ -68,9 +72,13 @@ impl World {
             host: &self.host,
             underlay,
             blocks,
+            pod_ranges: &self.pod_ranges,
+            service_ranges: &[net("10.43.0.0/16")],
+            api_server: Some(ip("172.20.99.1")),
         };
         let plan = Plan::new(&facts);
-        let routes = plan.routes(&facts, TUNNEL).collect();
+        let routes =
+            plan.routes(&facts, Tunnels { vxlan: Some(TUNNEL), wireguard: Some(WIREGUARD) }).collect();
         (plan, routes)
     }
 }
@@ -135,6 +143,40 @@ fn an_agent_cannot_claim_a_block_that_its_node_lacks() {
 }
 
 #[test]
+fn a_block_stays_with_the_node_that_claimed_it_first() {
+    for late_block in ["10.42.1.0/24", "10.42.1.0/25", "10.42.0.0/23"] {
+        // The names must not decide.
+        let mut world = World::new("10.42.9.0/24")
+            .with_node("first", "172.30.0.2", "10.42.1.0/24")
+            .with_node("a late one", "172.30.0.3", late_block);
+        (world.node("first").created, world.node("a late one").created) = ("2025".into(), "2026".into());
+        let (plan, _) = world.plan();
+        assert_eq!(plan.kind_of(ip("10.42.1.5")), RangeKind::PeerBlock(ip("172.30.0.2"), Path::Tunnel));
+        assert_eq!(plan.peers.len(), 1);
+        assert!(plan.problems[0].message.ends_with("overlaps 10.42.1.0/24, which node first had first"));
+
+        world.node("a late one").claim.blocks.clear();
+        let (plan, _) = world.encrypted(&[("first", 1)]).plan();
+        assert_eq!(plan.kind_of(ip("10.42.1.5")), RangeKind::PeerBlock(ip("172.30.0.2"), Path::WireGuard));
+    }
+}
+
+#[test]
+fn a_node_refuses_a_block_that_another_has_claimed() {
+    let mut world = World::new("10.42.1.0/24").with_node("other", "172.30.0.2", "10.42.1.0/24");
+    world.node("other").created = "2026".into();
+    assert_eq!(
+        (world.judge(false), world.plan().0.peers.len()),
+        (Verdict::Safe, 0),
+        "this Node is the older"
+    );
+    world.node("me").claim.blocks.clear();
+    let Verdict::Refused(problem) = world.judge(false) else { panic!("it took the block") };
+    assert_eq!(problem.reason, "PodRangeConflict");
+    assert!(problem.message.contains("of node me overlaps 10.42.1.0/24, which node other had first"));
+}
+
+#[test]
 fn direct_routes_need_a_shared_link() {
     let mut world = World::new("10.42.0.0/24").with_node("near", "172.30.0.2", "10.42.1.0/24").with_node(
         "far",
@@ -190,9 +232,9 @@ fn with_encryption_only_a_peer_with_a_key_of_its_own_is_reached() {
         (world.settings.routing_mode, world.settings.auto_direct_node_routes) =
             (mode, mode == RoutingMode::Native);
         let (plan, routes) = world.plan();
-        let encrypted = Route { source: Some(ip("10.42.0.1")), ..route("10.42.1.0/24", TUNNEL, None) };
+        let encrypted = Route { source: Some(ip("10.42.0.1")), ..route("10.42.1.0/24", WIREGUARD, None) };
         assert!(routes.contains(&encrypted), "{routes:?}");
-        assert!(routes.iter().filter_map(|route| route.via).all(|via| via.device == TUNNEL), "{routes:?}");
+        assert!(routes.iter().filter_map(|route| route.via).all(|via| via.device == WIREGUARD), "{routes:?}");
         assert_eq!(plan.kind_of(ip("10.42.1.5")), RangeKind::PeerBlock(ip("172.30.0.11"), Path::WireGuard));
         for number in 2..=6 {
             assert_eq!(plan.kind_of(ip(&format!("10.42.{number}.5"))), RangeKind::Keyless, "{number}");
@@ -202,43 +244,81 @@ fn with_encryption_only_a_peer_with_a_key_of_its_own_is_reached() {
 }
 
 #[test]
-fn the_pods_of_unknown_nodes_are_barred_or_warned_of() {
-    for (values, barred) in [
-        (r#"{}"#, false),
-        (
-            r#"{"encryption": {"podCIDRs": ["172.16.0.0/12"]}, "ipv4NativeRoutingCIDR": "172.20.8.0/21"}"#,
-            true,
-        ),
-        (r#"{"encryption": {"podCIDRs": ["fd00::/48"]}}"#, false),
-        (r#"{"ipam": {"pool": ["172.20.0.0/16"]}}"#, true),
-        (r#"{"ipv4NativeRoutingCIDR": "172.20.0.0/16"}"#, true),
-        (r#"{"ipv4NativeRoutingCIDR": "172.16.0.0/12"}"#, false),
+fn the_pods_of_unknown_nodes_are_barred_whatever_is_set() {
+    for values in [
+        r#"{}"#,
+        r#"{"encryption": {"podCIDRs": ["172.16.0.0/12"]}, "ipv4NativeRoutingCIDR": "172.20.8.0/21"}"#,
+        r#"{"encryption": {"podCIDRs": ["fd00::/48"]}}"#,
+        r#"{"encryption": {"podCIDRs": ["10.9.0.0/16"]}}"#,
+        r#"{"ipam": {"pool": ["172.20.0.0/16"]}}"#,
+        r#"{"ipv4NativeRoutingCIDR": "172.20.0.0/16"}"#,
+        r#"{"ipv4NativeRoutingCIDR": "172.20.8.0/21"}"#,
+        r#"{"ipv4NativeRoutingCIDR": "172.16.0.0/12"}"#,
     ] {
         let mut world = World::new("172.20.0.0/24").with_node("far", "172.31.0.2", "172.20.1.0/24");
         world.settings = Settings::from_json(values).unwrap();
         assert_eq!(world.plan().0.kind_of(ip("172.20.9.5")), RangeKind::Outside);
         let (plan, _) = world.encrypted(&[]).plan();
-        assert_eq!(plan.kind_of(ip("172.20.9.5")) == RangeKind::Keyless, barred, "{values}");
-        assert_eq!(plan.warning.is_none(), barred, "{values}");
-        let spared = ["172.30.0.77", "172.30.0.254", "172.31.0.2"].map(|host| plan.kind_of(ip(host)));
+        assert_eq!(plan.kind_of(ip("172.20.9.5")), RangeKind::Keyless, "{values}");
+        assert_eq!(plan.kind_of(ip("10.43.9.9")), RangeKind::Services, "{values}");
+        let spared =
+            ["172.30.0.77", "172.30.0.254", "172.31.0.2", "172.20.99.1"].map(|host| plan.kind_of(ip(host)));
         assert!(!spared.contains(&RangeKind::Keyless), "{values}: {spared:?}");
     }
 }
 
 #[test]
+fn the_clusters_own_word_beats_a_guess_and_a_guess_spares_what_the_host_routes() {
+    let barred = |world: &World, addresses: [&str; 4]| {
+        let (plan, _) = world.plan();
+        addresses.map(|address| plan.kind_of(ip(address)) == RangeKind::Keyless)
+    };
+    let addresses = ["10.40.9.9", "10.40.77.9", "10.41.0.9", "10.99.0.9"];
+    let mut world = World::new("10.40.0.0/24").encrypted(&[]);
+    for routed in ["10.40.77.0/24", "10.40.0.0/17", "10.0.0.0/8"] {
+        world.host.routes.push(route(routed, ETH0, Some("172.30.0.9")));
+    }
+    assert_eq!(barred(&world, addresses), [true, false, false, false]);
+    world = world.with_node("late", "172.30.0.2", "10.40.200.0/24");
+    assert_eq!(barred(&world, addresses), [true, false, true, false]);
+    world.pod_ranges = vec![net("10.40.0.0/16"), net("10.99.0.0/16")];
+    assert_eq!(barred(&world, addresses), [true, true, false, false]);
+}
+
+#[test]
+fn a_node_without_encryption_encrypts_only_for_the_peers_that_demand_it() {
+    let mut world = World::new("10.42.0.0/24")
+        .with_node("strict", "172.30.0.2", "10.42.1.0/24")
+        .with_node("like us", "172.30.0.3", "10.42.2.0/24")
+        .encrypted(&[("strict", 1), ("like us", 2)]);
+    world.settings.encryption.enabled = false;
+    world.node("strict").claim.wireguard_port = Some(5);
+    world.node("like us").claim.wireguard_is_optional = true;
+    let (plan, _) = world.plan();
+    let paths: Vec<_> = plan.peers.iter().map(|peer| (peer.path, peer.wireguard_port)).collect();
+    assert_eq!(paths, [(Path::Tunnel, 51871), (Path::WireGuard, 5)]);
+    let source_nat = ["172.30.0.2/32", "172.30.0.3/32"].map(|node| plan.ranges[&net(node)].source_nat);
+    assert_eq!((source_nat, plan.pod_mtu), ([SourceNat::Always, SourceNat::IfEnabled], 1440));
+    assert!(plan.uses_wireguard(&world.settings));
+
+    world.node("strict").claim.wireguard_is_optional = true;
+    assert!(!world.plan().0.uses_wireguard(&world.settings));
+}
+
+#[test]
 fn a_deleted_nodes_block_stays_barred_until_something_else_lives_there() {
     let mut world = World::new("10.42.0.0/24")
-        .with_node("b", "172.30.0.2", "10.42.1.0/24")
+        .with_node("b", "172.30.0.2", "10.77.1.0/24")
         .encrypted(&[("me", 1), ("b", 2)]);
     let replan = |world: &mut World| {
         let plan;
         (plan, world.host.own_routes) = world.plan();
-        plan.kind_of(ip("10.42.1.5"))
+        plan.kind_of(ip("10.77.1.5"))
     };
     replan(&mut world);
     world.nodes.remove(&Name::new("", "b"));
     assert_eq!([replan(&mut world), replan(&mut world)], [RangeKind::Keyless; 2]);
-    assert_eq!(replan(&mut world.with_node("c", "10.42.1.77", "10.42.2.0/24")), RangeKind::Outside);
+    assert_eq!(replan(&mut world.with_node("c", "10.77.1.77", "10.42.2.0/24")), RangeKind::Outside);
 }
 
 #[test]

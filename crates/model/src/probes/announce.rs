@@ -51,8 +51,7 @@ impl Announcer {
             let scored = rivals.map(|peer| (rendezvous_score(&subject, &peer.name.name), peer));
             let ahead: BTreeMap<_, _> = scored.filter(|(score, _)| *score > own_score).collect();
             // The router address exists only once a node's datapath does, so a node that is still booting is dead.
-            let probes =
-                ahead.values().filter_map(|peer| Probe::along_pod_path(facts, peer).into_iter().next());
+            let probes = ahead.values().filter_map(|peer| Probe::along_pod_path(facts, peer).next());
             self.predecessors.insert(*address, probes.take(PREDECESSORS).collect());
         }
     }

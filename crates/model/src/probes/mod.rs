@@ -15,10 +15,9 @@ pub use reach::Reachability;
 mod tests;
 
 use std::collections::HashMap;
+use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
 
 use crate::network::{Facts, Peer, router_address};
 
@@ -29,26 +28,61 @@ const MISSES_TO_FAIL: u32 = 3;
 /// Slow probes wait for a later round beyond this many, so that a large cluster causes no burst.
 const ROUND_BUDGET: usize = 64;
 
-/// An ICMP echo. The peer's kernel answers it, so its agent need not be running.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// A packet that the peer's datapath sends back on the path that it came by, so its agent need not be running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Probe {
+    pub transport: Transport,
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// The address whose route the probe takes.
-    pub routed_as: IpAddr,
+    pub way: Way,
     /// Of the IP packet; 0 for the smallest.
     pub size: u32,
 }
 
+/// Firewalls tell these apart, so a path is proven by all three.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Transport {
+    Icmp,
+    Tcp,
+    Udp,
+}
+
+impl Transport {
+    const ALL: [Self; 3] = [Self::Icmp, Self::Tcp, Self::Udp];
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Icmp => "ICMP",
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Way {
+    /// By the destination's route.
+    Routed,
+    /// By the route to this address of the peer's.
+    Native(IpAddr),
+    Tunnel,
+}
+
 impl Probe {
-    fn new(source: IpAddr, destination: IpAddr) -> Self {
-        Self { source, destination, routed_as: destination, size: 0 }
+    fn echo(source: IpAddr, destination: IpAddr) -> Self {
+        Self { transport: Transport::Icmp, source, destination, way: Way::Routed, size: 0 }
     }
 
-    /// One for each family, between the two nodes' router addresses, the way that pods' packets go.
-    fn along_pod_path(facts: &Facts, peer: &Peer) -> Vec<Self> {
+    /// An echo for each family, between the two nodes' gateway IPs, the way that pods' packets go.
+    fn along_pod_path(facts: &Facts, peer: &Peer) -> impl Iterator<Item = Self> {
         let routers = peer.blocks.iter().map(router_address);
-        routers.filter_map(|router| Some(Self::new(facts.router(router)?, router))).collect()
+        routers.filter_map(|router| Some(Self::echo(facts.router(router)?, router)))
+    }
+
+    fn by_each_transport(self) -> [Self; 3] {
+        Transport::ALL.map(|transport| Self { transport, ..self })
     }
 }
 

@@ -1,23 +1,22 @@
 //! `routingMode: auto`: a peer is reached through the tunnel until a native path to it is proven.
 //!
-//! This decides only our own direction. The probe goes natively; its answer returns as the peer sees fit.
+//! This decides only where our own new packets go. The datapath keeps both directions of a connection together.
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{FAST, Probe, Probes, SLOW};
-use crate::network::{Facts, Path, Peer, Plan, Route};
+use super::{FAST, Probe, Probes, SLOW, Transport, Way};
+use crate::network::{Facts, Path, Peer, Plan, Route, Tunnels};
 use crate::objects::Name;
 use crate::report::Problem;
-use crate::settings::RoutingMode;
 
 const HITS_TO_PROMOTE: u32 = 3;
 /// After a fall-back. It doubles with each further one, so a path that flaps is soon left alone.
 const HOLD_DOWN: Duration = Duration::from_secs(10);
 const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(320);
-/// Stretches the slow interval in a large cluster, which keeps it to a hundred probes a second.
-const SLOW_PER_PEER: Duration = Duration::from_millis(10);
+/// Stretches the slow interval in a large cluster, which keeps it to 25 peers a second.
+const SLOW_PER_PEER: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
@@ -31,7 +30,10 @@ struct Track {
     underlay: IpAddr,
     /// Empty if some family has no native route to try.
     probes: Vec<Probe>,
+    through_tunnel: Option<Probe>,
     state: State,
+    /// Known only while the peer is native.
+    tunnel_is_down: bool,
     held_until: Duration,
     next_hold_down: Duration,
 }
@@ -41,22 +43,28 @@ pub struct Paths(BTreeMap<Name, Track>);
 
 impl Paths {
     /// `plan` has every peer on the tunnel still. A peer that an earlier run routed natively stays so.
-    pub fn set_peers(&mut self, facts: &Facts, plan: &Plan, tunnel_device: Option<u32>) {
-        let is_native = |route: &&Route| route.via.is_some_and(|via| Some(via.device) != tunnel_device);
+    pub fn set_peers(&mut self, facts: &Facts, plan: &Plan, tunnels: Tunnels) {
+        let is_native = |route: &&Route| {
+            route.via.is_some_and(|via| ![tunnels.vxlan, tunnels.wireguard].contains(&Some(via.device)))
+        };
         let routed: HashSet<_> =
             facts.host.own_routes.iter().filter(is_native).map(|route| route.destination).collect();
         let mut known = std::mem::take(&mut self.0);
-        let may_move = facts.settings.routing_mode == RoutingMode::Auto && !facts.settings.encryption.enabled;
-        for peer in plan.peers.iter().filter(|_| may_move) {
+        for peer in plan.peers.iter().filter(|peer| facts.settings.paths_vary() && peer.path == Path::Tunnel)
+        {
             let natively = |probe: Probe| {
-                let (routed_as, _) = facts.native_way(&peer.name, probe.destination)?;
-                Some(Probe { routed_as, size: plan.pod_mtu, ..probe })
+                let (address, _) = facts.native_way(&peer.name, probe.destination)?;
+                // Some firewalls drop a SYN that has data.
+                let size = if probe.transport == Transport::Tcp { 0 } else { plan.pod_mtu };
+                Some(Probe { way: Way::Native(address), size, ..probe })
             };
-            let probes: Option<Vec<_>> =
-                Probe::along_pod_path(facts, peer).into_iter().map(natively).collect();
+            let echoes = || Probe::along_pod_path(facts, peer);
+            let probes: Option<Vec<_>> = echoes().flat_map(Probe::by_each_transport).map(natively).collect();
             let mut track = known.remove(&peer.name).unwrap_or_else(|| Track {
                 underlay: peer.underlay,
                 probes: Vec::new(),
+                through_tunnel: None,
+                tunnel_is_down: false,
                 state: if peer.blocks.iter().all(|block| routed.contains(block)) {
                     State::Native
                 } else {
@@ -66,6 +74,7 @@ impl Paths {
                 next_hold_down: HOLD_DOWN,
             });
             (track.underlay, track.probes) = (peer.underlay, probes.unwrap_or_default());
+            track.through_tunnel = echoes().next().map(|echo| Probe { way: Way::Tunnel, ..echo });
             if track.probes.is_empty() {
                 track.state = State::Unproven;
             }
@@ -78,19 +87,16 @@ impl Paths {
         let slow = SLOW.max(SLOW_PER_PEER.saturating_mul(self.0.len() as u32));
         let mut changed = false;
         for track in self.0.values_mut().filter(|track| !track.probes.is_empty()) {
-            let was_native = track.state == State::Native;
-            track.advance(
-                probes,
-                if was_native && busy.contains(&track.underlay) { FAST } else { slow },
-                now,
-            );
-            changed |= was_native != (track.state == State::Native);
+            let before = track.proven();
+            track.advance(probes, before.is_some() && busy.contains(&track.underlay), slow, now);
+            changed |= before != track.proven();
         }
         changed
     }
 
-    pub fn is_native(&self, peer: &Name) -> bool {
-        self.0.get(peer).is_some_and(|track| track.state == State::Native)
+    /// `None` for a peer that stays on the tunnel.
+    pub fn proven(&self, peer: &Name) -> Option<Path> {
+        self.0.get(peer)?.proven()
     }
 
     pub(super) fn why(&self, peer: &Peer) -> &'static str {
@@ -110,24 +116,43 @@ impl Paths {
 
     /// Many networks never carry pod addresses, and that is no news. One that stopped is.
     pub fn warnings(&self) -> impl Iterator<Item = Problem> {
-        self.0.iter().filter(|(_, track)| track.state == State::Lost).map(|(name, _)| {
-            Problem::new(
+        self.0.iter().filter_map(|(name, track)| match track.state {
+            State::Lost => Some(Problem::new(
                 "NativePathLost",
                 format!("the native path to node {name} stopped working, so its traffic goes through the tunnel"),
                 "if the node is up, restore the network's route to its pod block; the path is tried again by itself",
-            )
+            )),
+            State::Native if track.tunnel_is_down => Some(Problem::new(
+                "TunnelLost",
+                format!("the tunnel to node {name} does not work, so its traffic has nothing to fall back to"),
+                "if the node is up, allow the UDP port tunnelPort between all nodes, in both directions",
+            )),
+            _ => None,
         })
     }
 }
 
 impl Track {
-    fn advance(&mut self, probes: &mut Probes, interval: Duration, now: Duration) {
+    fn proven(&self) -> Option<Path> {
+        let path = if self.tunnel_is_down { Path::Native } else { Path::NativeOrTunnel };
+        (self.state == State::Native).then_some(path)
+    }
+
+    fn advance(&mut self, probes: &mut Probes, is_busy: bool, slow: Duration, now: Duration) {
         let may_promote = self.state != State::Native && now >= self.held_until;
         let is_promising = may_promote && self.probes.iter().all(|probe| probes.standing(probe).hits > 0);
-        let interval = if is_promising { FAST } else { interval };
-        let standings: Vec<_> = self.probes.iter().map(|probe| probes.watch(*probe, interval, now)).collect();
+        // Each SYN or datagram is a new connection to every firewall on the way, so only echoes are sent often.
+        let mut watch = |probe: &Probe| {
+            let is_urgent = is_promising || (is_busy && probe.transport == Transport::Icmp);
+            probes.watch(*probe, if is_urgent { FAST } else { slow }, now)
+        };
+        let standings: Vec<_> = self.probes.iter().map(&mut watch).collect();
+        let tunnel = self.through_tunnel.as_ref().filter(|_| self.state == State::Native).map(watch);
+        self.tunnel_is_down = tunnel.is_some_and(|standing| standing.has_failed());
         let failed = standings.iter().any(|standing| standing.has_failed());
         match self.state {
+            // What still passes natively would be lost too.
+            State::Native if self.tunnel_is_down => {}
             State::Native if failed => {
                 // A path that held for long is forgiven its past.
                 if now > self.held_until + LONGEST_HOLD_DOWN {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{FAST, Paths, Probe, Probes, SLOW, rendezvous_score};
+use super::{FAST, Paths, Probe, Probes, SLOW, Transport, rendezvous_score};
 use crate::net::Family;
 use crate::network::{Facts, Path, Peer};
 use crate::report::{PeerReport, Problem, Reach};
@@ -16,6 +16,8 @@ struct Watched {
     pod_path: Vec<Probe>,
     underlay: Option<Probe>,
     reach: Reach,
+    /// What is lost, if other probes pass.
+    filtered: Option<Transport>,
 }
 
 #[derive(Default)]
@@ -33,9 +35,10 @@ impl Reachability {
             let own = facts.underlay.iter().find(|own| Family::of(**own).has(peer.underlay));
             let known = self.0.iter().find(|known| known.peer.name == peer.name);
             Watched {
-                pod_path: Probe::along_pod_path(facts, peer),
-                underlay: own.map(|own| Probe::new(*own, peer.underlay)),
+                pod_path: Probe::along_pod_path(facts, peer).flat_map(Probe::by_each_transport).collect(),
+                underlay: own.map(|own| Probe::echo(*own, peer.underlay)),
                 reach: known.map_or(Reach::Probing, |known| known.reach),
+                filtered: known.and_then(|known| known.filtered),
                 peer: peer.clone(),
             }
         };
@@ -50,8 +53,17 @@ impl Reachability {
             // The node's own address matters only for telling why the pod path fails.
             let underlay = watched.underlay.filter(|_| standings.iter().any(|standing| standing.misses > 0));
             let node_answers = underlay.is_some_and(|probe| probes.watch(probe, FAST, now).hits > 0);
+            let with = |transport| {
+                let all = watched.pod_path.iter().zip(&standings);
+                all.filter(move |(probe, _)| probe.transport == transport).map(|(_, standing)| standing)
+            };
+            let some_pass =
+                Transport::ALL.into_iter().any(|transport| with(transport).all(|standing| standing.hits > 0));
+            let is_lost =
+                |transport: &Transport| some_pass && with(*transport).any(|standing| standing.has_failed());
+            watched.filtered = Transport::ALL.into_iter().find(is_lost);
             watched.reach = match standings.iter().any(|standing| standing.has_failed()) {
-                true if node_answers => Reach::Blocked,
+                true if node_answers || some_pass => Reach::Blocked,
                 true => Reach::Silent,
                 false if standings.iter().all(|standing| standing.ever_answered) => Reach::Reached,
                 false => Reach::Probing,
@@ -60,21 +72,22 @@ impl Reachability {
     }
 
     pub fn reports(&self, paths: &Paths, settings: &Settings) -> Vec<PeerReport> {
-        let report = |Watched { peer, reach, .. }: &Watched| PeerReport {
+        let report = |Watched { peer, reach, filtered, .. }: &Watched| PeerReport {
             node: peer.name.to_string(),
             underlay: peer.underlay,
             path: peer.path.to_string(),
             why: paths.why(peer).into(),
             reach: *reach,
-            problem: explain(peer, *reach, settings),
+            problem: explain(peer, *reach, *filtered, settings),
         };
         self.0.iter().map(report).collect()
     }
 }
 
 fn explain(
-    Peer { name, underlay, path, key, .. }: &Peer,
+    Peer { name, underlay, path, key, wireguard_port, .. }: &Peer,
     reach: Reach,
+    filtered: Option<Transport>,
     settings: &Settings,
 ) -> Option<Problem> {
     const ROLLOUT: &str = "let the rollout finish; if it has, see that node's agent";
@@ -91,21 +104,18 @@ fn explain(
             let message = format!("node {name} has published no WireGuard key, so its traffic is dropped");
             return Some(Problem::new("PeerWithoutKey", message, ROLLOUT));
         }
-        Path::Tunnel | Path::Native if key.is_some() && reach == Reach::Blocked => {
-            let message = format!("node {name} accepts only encrypted traffic, and encryption is off here");
-            return Some(Problem::new("PeerEncrypts", message, ROLLOUT));
-        }
+        _ if let Some(transport) = filtered => (
+            format!("{transport} between pod addresses is lost on the {path} path, while other packets pass"),
+            format!("have the network's firewalls allow {transport} between all pod addresses"),
+        ),
         Path::WireGuard => (
-            format!("not through WireGuard on UDP port {}", settings.encryption.port),
-            format!(
-                "{}; without kernel WireGuard its agent must be running too",
-                allow(settings.encryption.port)
-            ),
+            format!("not through WireGuard on UDP port {wireguard_port}"),
+            format!("{}; without kernel WireGuard its agent must be running too", allow(*wireguard_port)),
         ),
         Path::Tunnel => {
             (format!("VXLAN on UDP port {} is blocked", settings.tunnel_port), allow(settings.tunnel_port))
         }
-        Path::Native => (
+        Path::Native | Path::NativeOrTunnel => (
             "packets between pod addresses are lost".into(),
             "have the network route each pod block to its node and allow pod addresses as sources, \
              or use routingMode: tunnel"
@@ -134,12 +144,18 @@ fn a_lost_peer_is_explained_by_who_encrypts() {
         (Path::WireGuard, key, "PodPathBlocked", "WireGuard on UDP port 51871"),
         (Path::None, None, "PeerWithoutKey", "node n2 has published no"),
         (Path::None, key, "PeerKeyShared", "node n2 has the same"),
-        (Path::Tunnel, key, "PeerEncrypts", "node n2 accepts only"),
         (Path::Tunnel, None, "PodPathBlocked", "VXLAN on UDP port 8472"),
     ] {
         let name = crate::objects::Name::new("", "n2");
-        let peer = Peer { name, underlay: [172, 30, 0, 2].into(), blocks: Vec::new(), key, path };
-        let problem = explain(&peer, Reach::Blocked, &Settings::default()).unwrap();
+        let peer = Peer {
+            name,
+            underlay: [172, 30, 0, 2].into(),
+            blocks: Vec::new(),
+            key,
+            wireguard_port: 51871,
+            path,
+        };
+        let problem = explain(&peer, Reach::Blocked, None, &Settings::default()).unwrap();
         assert!(problem.reason == reason && problem.message.contains(words), "{problem:?}");
     }
 }

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::*;
-use crate::network::{Address, Device, Host, Plan, Route, Via};
+use crate::network::{Address, Device, Host, Path, Plan, Route, Tunnels, Via};
 use crate::objects::{Name, Node, NodeClaim};
 use crate::report::Reach;
 use crate::settings::Settings;
@@ -27,7 +27,7 @@ fn target(probe: &Probe) -> u8 {
 }
 
 fn is_native(probe: &Probe) -> bool {
-    probe.routed_as != probe.destination
+    matches!(probe.way, Way::Native(_))
 }
 
 /// One node's view of a cluster on one link.
@@ -46,7 +46,11 @@ impl Prober {
     fn new(me: u8, size: u8, eligible: Eligible, held: &[IpAddr]) -> Self {
         let node = |number: u8| {
             let blocks = vec![format!("10.42.{number}.0/24").parse().unwrap()];
-            let claim = NodeClaim { underlay: vec![underlay(number)], blocks: blocks.clone(), key: None };
+            let claim = NodeClaim {
+                underlay: vec![underlay(number)],
+                blocks: blocks.clone(),
+                ..NodeClaim::default()
+            };
             (name(number), Node { pod_cidrs: blocks, claim, ..Node::default() })
         };
         let nodes: BTreeMap<_, _> = (1..=size).map(node).collect();
@@ -64,12 +68,15 @@ impl Prober {
             host: &host,
             underlay,
             blocks,
+            pod_ranges: &[],
+            service_ranges: &[],
+            api_server: None,
         };
         let plan = Plan::new(&facts);
         let mut prober =
             Self { announcer: Announcer::resume(held.iter().copied().collect()), ..Self::default() };
         prober.reach.set_peers(&facts, &plan.peers);
-        prober.paths.set_peers(&facts, &plan, None);
+        prober.paths.set_peers(&facts, &plan, Tunnels::default());
         prober.announcer.set_addresses(&facts, &plan.peers, &[(VIP, eligible)].into());
         prober
     }
@@ -97,7 +104,7 @@ impl Prober {
     }
 
     fn goes_native(&self) -> bool {
-        self.paths.is_native(&name(2))
+        self.paths.proven(&name(2)).is_some()
     }
 }
 
@@ -132,6 +139,37 @@ fn a_native_path_must_carry_full_size_probes() {
 }
 
 #[test]
+fn a_path_must_carry_every_transport() {
+    for lost in Transport::ALL {
+        let mut node = pair();
+        assert!(
+            !node.run(30.0, |probe| !is_native(probe) || probe.transport != lost).goes_native(),
+            "{lost}"
+        );
+        assert!(node.run(7.0, |_| true).goes_native());
+        assert!(!node.run(7.0, |probe| !is_native(probe) || probe.transport != lost).goes_native(), "{lost}");
+
+        let report = node.run(7.0, |probe| probe.transport != lost).report();
+        assert_eq!(report.reach, Reach::Blocked);
+        let message = report.problem.unwrap().message;
+        assert!(
+            message.contains(&format!("{lost} between pod addresses is lost on the tunnel path")),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn nothing_stays_on_or_falls_back_to_a_tunnel_that_is_down() {
+    let mut node = pair();
+    assert_eq!(node.run(7.0, |_| true).paths.proven(&name(2)), Some(Path::NativeOrTunnel));
+    assert_eq!(node.run(7.0, is_native).paths.proven(&name(2)), Some(Path::Native));
+    assert_eq!(node.paths.warnings().next().unwrap().reason, "TunnelLost");
+    assert!(node.run(7.0, |probe| is_native(probe) && probe.transport == Transport::Tcp).goes_native());
+    assert!(!node.run(7.0, |probe| !is_native(probe)).goes_native());
+}
+
+#[test]
 fn a_busy_peer_falls_back_within_three_seconds_and_returns_after_a_growing_hold_down() {
     let mut node = pair();
     node.busy.insert(underlay(2));
@@ -147,12 +185,14 @@ fn a_busy_peer_falls_back_within_three_seconds_and_returns_after_a_growing_hold_
 #[test]
 fn only_a_peer_with_traffic_is_probed_fast() {
     let mut node = pair();
-    let native_probes =
-        |node: &mut Prober| node.run(20.0, |_| true).sent.iter().filter(|probe| is_native(probe)).count();
+    let native_probes = |node: &mut Prober| {
+        let sent = &node.run(20.0, |_| true).sent;
+        Transport::ALL.map(|it| sent.iter().filter(|probe| is_native(probe) && probe.transport == it).count())
+    };
     node.run(2.0, |_| true);
-    assert_eq!(native_probes(&mut node), 4);
+    assert_eq!(native_probes(&mut node), [4, 4, 4]);
     node.busy.insert(underlay(2));
-    assert_eq!(native_probes(&mut node), 40);
+    assert_eq!(native_probes(&mut node), [40, 4, 4]);
 }
 
 #[test]

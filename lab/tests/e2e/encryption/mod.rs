@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bootlace_lab::{Families, Family, Lab, Node, PORT, Pod, Run, Service, Spec, Transport, wait_for};
+use bootlace_lab::{Families, Lab, Node, PORT, Pod, Run, Service, Spec, Transport, items, wait_for};
 use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
 use serde_json::{Value, json};
 
@@ -21,8 +21,7 @@ const NODE_PORT: u16 = 30_080;
 
 /// In `auto` mode on one link, so that every path would be native if it could.
 fn values(enabled: bool) -> Value {
-    let ranges = [Family::V4, Family::V6].map(Family::pod_range);
-    json!({"encryption": {"enabled": enabled, "podCIDRs": ranges}, "updateStrategy": {"rollingUpdate": {"maxUnavailable": 3}}})
+    json!({"encryption": {"enabled": enabled}, "updateStrategy": {"rollingUpdate": {"maxUnavailable": 3}}})
 }
 
 /// Where the first pod of each block will listen. The controller manager may skip some.
@@ -78,13 +77,34 @@ fn no_cleartext_crosses_the_switch() -> Result<()> {
         await_mesh(&pods[..2])?;
 
         // And back, from paths that may be native by now.
-        lab.upgrade(&values(true))?;
-        wait_for("encryption to begin", || lab.nodes().iter().try_for_each(|node| key_of(node).map(drop)))?;
+        roll_out_to_one_node(lab, &pods)?;
+        lab.restart_agents()?;
+        lab.await_healthy()?;
         await_mesh(&pods[..2])?;
         watch.forget_the_mark()?;
-        assert!(link(&lab.node(1).net()?, "lace_vxlan").is_err());
+        assert!(link(&lab.node(2).net()?, "lace_vxlan").is_err());
         watch.ensure_no_leak("a return to encryption")
     })
+}
+
+/// Only n1 gets encryption, and another port for it. It must stay in touch with the rest.
+fn roll_out_to_one_node(lab: &Lab, pods: &[Pod]) -> Result<()> {
+    let mut paused = values(true);
+    paused["encryption"]["port"] = 51872.into();
+    paused["updateStrategy"] = json!({"type": "OnDelete"});
+    lab.upgrade(&paused)?;
+    lab.api()?.delete(&lab.node(1).agent()?.api_path())?;
+    wait_for("all nodes to have a key", || lab.nodes().iter().try_for_each(|node| key_of(node).map(drop)))?;
+    await_mesh(&pods[..2])?;
+    let paths = wait_for("n2 to be well", || {
+        lab.node(2).bootlace()?.args(["status", "--local"]).read()?;
+        Ok(items(&local_report(&lab.node(2))?["peers"])
+            .iter()
+            .map(|peer| peer["path"].clone())
+            .collect::<Vec<_>>())
+    })?;
+    ensure!(paths[0] == "wireguard" && paths[1] != "wireguard", "n2's paths to n1 and n3 are {paths:?}");
+    Ok(())
 }
 
 /// n1 sends from its first pod on, while n2 has a block and no agent yet.

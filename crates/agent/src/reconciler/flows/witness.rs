@@ -11,7 +11,7 @@ use bootlace_datapath::net::PodLink;
 use bootlace_datapath::uptime;
 use bootlace_flows::api::flow::TrafficDirection;
 use bootlace_flows::api::now;
-use bootlace_flows::drops::{self, Denial, Reason};
+use bootlace_flows::drops::{self, Denial, Reason, SourceNat};
 use bootlace_flows::party::Party;
 use bootlace_flows::record::{End, Kind, Record, Transport};
 use bootlace_model::directory::Resident;
@@ -105,8 +105,8 @@ impl<'a> Witness<'a> {
             layout::EVENT_END => Kind::End,
             layout::EVENT_SIGNAL => Kind::Signal,
             layout::EVENT_PAYLOAD => Kind::Data,
-            layout::EVENT_DROP => Kind::Dropped(self.denial(event.reason, &source, &destination)),
-            layout::EVENT_AUDIT => Kind::Audited(self.denial(event.reason, &source, &destination)),
+            layout::EVENT_DROP => Kind::Dropped(self.denial(event, &source, &destination)),
+            layout::EVENT_AUDIT => Kind::Audited(self.denial(event, &source, &destination)),
             _ => return None,
         };
         let (dialled, protocol) = (SocketAddr::from(event.dialled), Protocol::from_number(tuple.protocol));
@@ -177,19 +177,34 @@ impl<'a> Witness<'a> {
         self.services.entry(exact).or_insert_with(find).clone()
     }
 
-    fn denial(&mut self, number: u8, source: &End, destination: &End) -> Denial {
-        let reason = reason(number).unwrap_or(&drops::UNKNOWN);
+    fn denial(&mut self, event: &event, source: &End, destination: &End) -> Denial {
+        let reason = reason(event.reason).unwrap_or(&drops::UNKNOWN);
         let (end, direction) = match reason.policy {
             Some(TrafficDirection::Egress) => (source, Direction::Egress),
             Some(_) => (destination, Direction::Ingress),
-            None => return Denial { reason, policies: None },
+            None => return Denial { reason, policies: None, source_nat: SourceNat::None },
         };
         let policies = end.party.pod().map(|resident| {
             let isolating = self.cluster.policies.isolating(&resident.pod.profile, direction);
             let names = || self.lists.share(isolating.map(|(name, _)| name.clone()).collect());
             self.policies.entry((end.address, direction)).or_insert_with(names).clone()
         });
-        Denial { reason, policies }
+        let source_nat = match direction {
+            Direction::Ingress => self.source_nat(event, source),
+            Direction::Egress => SourceNat::None,
+        };
+        Denial { reason, policies, source_nat }
+    }
+
+    fn source_nat(&self, event: &event, source: &End) -> SourceNat {
+        let not_forwarded =
+            layout::EVENT_IS_FROM_HOST | layout::EVENT_IS_FROM_PEER_HOST | layout::EVENT_IS_REPLY;
+        match source.party {
+            _ if u32::from(event.flags) & not_forwarded != 0 => SourceNat::None,
+            Party::Node(_) if !self.places.is_for_pods(source.address) => SourceNat::Possible,
+            Party::Node(_) | Party::Host => SourceNat::Forwarded,
+            _ => SourceNat::None,
+        }
     }
 }
 

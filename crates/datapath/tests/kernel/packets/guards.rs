@@ -78,7 +78,7 @@ fn a_client_that_happens_to_have_wireguards_port_is_answered() {
 fn the_tunnel_leads_only_to_the_pods_of_known_peers() {
     on_the_bench(|bench| {
         let packet = Packet::first(Tcp, at(router(1), 40_000), FAR_BACKEND);
-        bench.expect(ToTunnel, &packet, Passed(MARK_SEEN), &packet);
+        bench.expect(ToTunnel, &packet, Passed(MARK_SEEN), &Packet { ttl: 255, ..packet.clone() });
         for target in [pod(3, 10), OUTSIDER] {
             assert_eq!(bench.send(ToTunnel, &packet.to(at(target, 80))).fate, Dropped("no_route"));
         }

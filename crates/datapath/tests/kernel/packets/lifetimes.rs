@@ -11,7 +11,7 @@ use crate::fixture::bench::{Bench, on_the_bench};
 use crate::fixture::packet::{ACK, Body, FIN, Packet, RST};
 
 /// Opens a connection from `client` through `SERVICE` to `BACKEND`, and returns its next request.
-fn connect(bench: &mut Bench, protocol: Protocol, client: SocketAddrV4) -> Packet {
+pub fn connect(bench: &mut Bench, protocol: Protocol, client: SocketAddrV4) -> Packet {
     bench.serve(protocol, SERVICE, &[BACKEND]);
     let first = Packet::first(protocol, client, SERVICE);
     assert_carried(bench, &first);
@@ -21,7 +21,7 @@ fn connect(bench: &mut Bench, protocol: Protocol, client: SocketAddrV4) -> Packe
 
 /// Sends `request`, and a reply to it.
 #[track_caller]
-fn assert_carried(bench: &mut Bench, request: &Packet) {
+pub fn assert_carried(bench: &mut Bench, request: &Packet) {
     bench.expect(FromPod(POD), request, Delivered(NEIGHBOUR), &request.to(BACKEND));
     bench.expect(FromPod(NEIGHBOUR), &request.to(BACKEND).reply(), Delivered(POD), &request.reply());
 }
@@ -99,8 +99,8 @@ fn each_kind_of_flow_expires_in_its_time_and_is_then_swept() {
     type Story = fn(&mut Bench);
     let stories: [(&str, Protocol, u32, Story); 7] = [
         ("unanswered", Tcp, 30, |bench| _ = bench.send(FromPod(POD), &Packet::first(Tcp, CLIENT, SERVICE))),
-        ("connected", Tcp, 86_400, |bench| _ = connect(bench, Tcp, CLIENT)),
-        ("half closed", Tcp, 86_400, |bench| {
+        ("connected", Tcp, 5 * 86_400, |bench| _ = connect(bench, Tcp, CLIENT)),
+        ("half closed", Tcp, 3600, |bench| {
             let fin = connect(bench, Tcp, CLIENT).with_flags(FIN | ACK);
             bench.send(FromPod(POD), &fin);
         }),
@@ -133,22 +133,6 @@ fn each_kind_of_flow_expires_in_its_time_and_is_then_swept() {
                 assert_eq!((left, bench.flow_entries()), if alive { (2, 2) } else { (0, 0) }, "{name}");
             }
         }
-    });
-}
-
-#[test]
-fn a_full_table_takes_new_connections_and_keeps_the_busy_ones() {
-    on_the_bench(|bench| {
-        let (busy, capacity) = (connect(bench, Tcp, CLIENT), bench.node.settings.bpf.flows as u16);
-        for port in 1..=capacity {
-            let outcome = bench.send(FromPod(POD), &Packet::first(Tcp, at(POD, port), SERVICE));
-            assert_eq!(outcome.fate, Delivered(NEIGHBOUR));
-            if port % 32 == 0 {
-                assert_carried(bench, &busy);
-            }
-        }
-        assert!(bench.flow_entries() > usize::from(capacity) / 2);
-        connect(bench, Tcp, at(POD, 50_000));
     });
 }
 

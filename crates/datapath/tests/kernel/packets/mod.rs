@@ -4,11 +4,13 @@
 mod events;
 mod fragments;
 mod guards;
+mod holders;
 mod icmp;
 mod lifetimes;
-mod policy;
+pub mod policy;
 mod random_policies;
 mod services;
+mod shares;
 
 use std::net::SocketAddrV4;
 

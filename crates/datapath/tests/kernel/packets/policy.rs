@@ -38,7 +38,7 @@ fn only(direction: &str, peer: Ipv4Addr) -> Value {
     json!([{direction: [{"podSelector": is(peer)}], "ports": ports}])
 }
 
-fn shop(policies: &[Value]) -> Cluster {
+pub fn shop(policies: &[Value]) -> Cluster {
     let pods = [POD, NEIGHBOUR, FAR_POD].map(|pod| pod_object(pod, "shop", json!({"is": pod}), json!([])));
     Cluster { namespaces: Vec::new(), pods: pods.into(), policies: policies.into() }
 }
@@ -200,6 +200,28 @@ fn a_change_cuts_open_flows_in_both_directions_and_undoing_it_mends_them() {
 
         enforce(bench, &[isolate(NEIGHBOUR, only("from", FAR_POD), json!([]))]);
         assert_fates(bench, &[(FromPod(NEIGHBOUR), &stream.next().reply(), Forwarded)]);
+    });
+}
+
+#[test]
+fn a_connection_that_has_lost_its_entry_goes_on_only_if_either_end_may_open_it() {
+    on_the_bench(|bench| {
+        let request = Packet::first(Tcp, FAR_CLIENT, BACKEND).next();
+        let (heartbeat, anyone) = (request.reply(), json!([{}]));
+        enforce(bench, &[isolate(NEIGHBOUR, json!([]), anyone.clone())]);
+        assert_fates(
+            bench,
+            &[(FromPod(NEIGHBOUR), &heartbeat, NO_INGRESS), (FromUplink, &request, NO_INGRESS)],
+        );
+
+        // Nor does it help to have the server pick it up before the policy comes.
+        enforce(bench, &[isolate(NEIGHBOUR, only("from", FAR_POD), anyone.clone())]);
+        assert_fates(
+            bench,
+            &[(FromPod(NEIGHBOUR), &heartbeat, Forwarded), (FromUplink, &request, Delivered(NEIGHBOUR))],
+        );
+        enforce(bench, &[isolate(NEIGHBOUR, json!([]), anyone)]);
+        assert_fates(bench, &[(FromUplink, &request, NO_INGRESS)]);
     });
 }
 

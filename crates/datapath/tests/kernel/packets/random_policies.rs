@@ -118,7 +118,12 @@ impl History {
 
         let verdict = |fate: Fate| if let Dropped(reason) = fate { reason } else { "allowed" };
         let first = Packet::first(protocol, at(ends[0], 40_000), at(ends[1], port));
-        let request = if self.dice.rng.bool() { first.next() } else { first };
+        // Without its SYN, a connection is picked up only if it could have been opened from either end.
+        let needs_syn = protocol != Protocol::Udp
+            && expected == "allowed"
+            && !(self.cluster.allows_egress(to, from, 40_000, &protocol.to_string())
+                && self.cluster.allows_ingress(to, from, 40_000, &protocol.to_string()));
+        let request = if self.dice.rng.bool() && !needs_syn { first.next() } else { first };
         let hook = match self.entrance(ends[0]) {
             FromUplink if self.dice.rng.bool() => ForwardedToPod(ends[1], 0),
             direct => direct,

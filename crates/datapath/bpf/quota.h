@@ -1,0 +1,70 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Shares the connection table among clients, so that none can crowd out another.
+//
+// The table never evicts. It has one pool for established connections and one for all that ends by a timeout,
+// and a client may hold a multiple of what is still free in each (a dynamic threshold, as in a switch's
+// shared buffer). So a lone client can use most of a pool, and some is always left for the next.
+//
+// Beyond its share, a client's new connections are refused. Its other flows spill into a small LRU table.
+// The agent recounts the accounts at each sweep, so a lost race here is soon corrected.
+#pragma once
+
+#include "packet.h"
+
+// In flows. Set when the programs are loaded.
+const volatile __u32 short_lived_capacity;
+const volatile __u32 connection_capacity;
+
+// Pods of this node have accounts of their own. Other clients share the rest by a hash.
+#define POD_ACCOUNTS 4096
+
+// The multiples: a half, three quarters and fifteen sixteenths of an otherwise empty pool.
+#define SHARE_OF_ONE_EXCHANGE 1
+#define SHARE_OF_A_CLIENT     3
+// A gateway IP stands for many clients, whom the node that they entered by has limited already.
+#define SHARE_OF_A_GATEWAY 15
+// The part of a pool that outsiders cannot take, however many addresses they have or forge.
+#define RESERVE_DIVISOR 16
+
+INLINE __u16 account_of(const struct address *client) {
+    const __u32 last = bpf_ntohl(client->words[3]);
+    if (find_pod(client))
+        return 1 + (2 * last + is_ipv6(client)) % POD_ACCOUNTS;
+    const __u32 hash = ((client->words[0] ^ client->words[1] ^ client->words[2]) + last) * GOLDEN_RATIO;
+    return 1 + POD_ACCOUNTS + (hash >> 16) % (ACCOUNTS - 1 - POD_ACCOUNTS);
+}
+
+INLINE __u32 *balance_of(__u32 number, enum pool pool) {
+    struct account *account = bpf_map_lookup_elem(&accounts, &number);
+    return !account ? NULL : pool == POOL_CONNECTIONS ? &account->connections : &account->short_lived;
+}
+
+// A flow counts once, for both of its entries. Global, like the next, so that the verifier checks it once.
+__noinline int charge(__u32 account, __u32 pool, __s32 flows) {
+    __u32 *own = balance_of(account, pool), *total = balance_of(0, pool);
+    if (pool == POOL_SPILLED || !own || !total)
+        return 0;
+    __sync_fetch_and_add(own, flows);
+    __sync_fetch_and_add(total, flows);
+    return 0;
+}
+
+// Whether the client of the packet in hand may have one more flow in `pool`.
+__noinline int has_room(__u32 account, __u32 pool, __u32 share) {
+    const struct packet *p = find_packet();
+    const struct node *node = find_node();
+    const __u32 *own = balance_of(account, pool), *total = balance_of(0, pool);
+    if (!p || !node || !own || !total)
+        return false;
+    const __s32 capacity = pool == POOL_CONNECTIONS ? connection_capacity : short_lived_capacity;
+    __s64 free = capacity - (__s32)*total;
+    if (2 * free > capacity)
+        return true;
+
+    const struct address *client = client_of(p);
+    if (is_own_gateway(node, client) || find_gateway(client))
+        share = SHARE_OF_A_GATEWAY;
+    else if (kind_of(client) == RANGE_OUTSIDE)
+        free -= (__u32)capacity / RESERVE_DIVISOR;
+    return (__s32)*own < free * share;
+}

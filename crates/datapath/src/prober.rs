@@ -1,0 +1,106 @@
+//! Sends probes. The peer's programs answer them, and this node's note the answers: see bpf/probe.h.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeFrom;
+use std::time::Duration;
+
+use bootlace_model::net::Family;
+use bootlace_model::probes::{Probe, Transport, Way};
+use etherparse::{IpHeaders, IpNumber, Ipv4Header, Ipv6Header, PacketBuilder};
+use socket2::{Domain, Socket, Type};
+
+use crate::bpf::Maps;
+use crate::bpf::layout::{PROBE_PORT, TUNNEL_PROBE_PORT};
+
+const HOPS: u8 = 64;
+const WINDOW: u16 = 1024;
+/// Each probe goes to another, so that a firewall judges it afresh. Nothing listens on these as a rule.
+const PORTS: RangeFrom<u16> = 61_000..;
+/// How long a late answer still counts.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Prober {
+    /// A family is missing if the kernel lacks it.
+    sockets: Vec<(Family, Socket)>,
+    /// By token, each with the time that it was sent.
+    unanswered: HashMap<u32, (Probe, Duration)>,
+}
+
+impl Prober {
+    pub fn open() -> io::Result<Self> {
+        let mut sockets = Vec::new();
+        for (family, domain) in [(Family::V4, Domain::IPV4), (Family::V6, Domain::IPV6)] {
+            // With this protocol we write the IP header, whose destination need not be the one routed by.
+            match Socket::new(domain, Type::RAW.nonblocking(), Some(libc::IPPROTO_RAW.into())) {
+                Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {}
+                socket => sockets.push((family, socket?)),
+            }
+        }
+        Ok(Self { sockets, unanswered: HashMap::new() })
+    }
+
+    /// A probe that cannot be sent is as good as lost.
+    pub fn send(&mut self, maps: &Maps, probe: Probe, now: Duration) {
+        let token = fastrand::u32(..);
+        let socket = self.sockets.iter().find(|(family, _)| family.has(probe.destination));
+        let routed_as = if let Way::Native(address) = probe.way { address } else { probe.destination };
+        if let (Some((_, socket)), Some(packet)) = (socket, encode(&probe, token))
+            && maps.probes.set(&token, &0).is_ok()
+        {
+            self.unanswered.insert(token, (probe, now));
+            let _ = socket.send_to(&packet, &SocketAddr::new(routed_as, 0).into());
+        }
+    }
+
+    /// The probes that were answered since the last call.
+    pub fn take_answered(&mut self, maps: &Maps, now: Duration) -> Vec<Probe> {
+        let mut answered = Vec::new();
+        self.unanswered.retain(|token, (probe, sent_at)| {
+            let is_answered = maps.probes.get(token).is_some_and(|answered| answered != 0);
+            answered.extend(is_answered.then_some(*probe));
+            let is_over = is_answered || now.saturating_sub(*sent_at) > PATIENCE;
+            if is_over {
+                maps.probes.remove(token);
+            }
+            !is_over
+        });
+        answered
+    }
+}
+
+/// The token lies in the packet as it does in the map.
+fn encode(probe: &Probe, token: u32) -> Option<Vec<u8>> {
+    let headers = match (probe.source, probe.destination) {
+        (IpAddr::V4(source), IpAddr::V4(destination)) => {
+            let header = Ipv4Header::new(0, HOPS, IpNumber::default(), source.octets(), destination.octets());
+            IpHeaders::Ipv4(header.ok()?, Default::default())
+        }
+        (IpAddr::V6(source), IpAddr::V6(destination)) => {
+            let (source, destination) = (source.octets(), destination.octets());
+            let header = Ipv6Header { source, destination, hop_limit: HOPS, ..Ipv6Header::default() };
+            IpHeaders::Ipv6(header, Default::default())
+        }
+        _ => return None,
+    };
+    // An echo's header is as long as UDP's.
+    let room = (probe.size as usize).saturating_sub(headers.header_len() + etherparse::UdpHeader::LEN);
+    let mut payload = token.to_ne_bytes().to_vec();
+    payload.resize(room.max(payload.len()), 0);
+
+    let port = if probe.way == Way::Tunnel { TUNNEL_PROBE_PORT } else { PROBE_PORT } as u16;
+    let (ip, mut packet) = (PacketBuilder::ip(headers), Vec::new());
+    match probe.transport {
+        Transport::Icmp if probe.source.is_ipv4() => {
+            ip.icmpv4_echo_request(port, 0).write(&mut packet, &payload)
+        }
+        Transport::Icmp => ip.icmpv6_echo_request(port, 0).write(&mut packet, &payload),
+        Transport::Udp => ip.udp(port, fastrand::u16(PORTS)).write(&mut packet, &payload),
+        Transport::Tcp => {
+            ip.tcp(port, fastrand::u16(PORTS), u32::from_be(token), WINDOW).syn().write(&mut packet, &[])
+        }
+    }
+    .ok()?;
+    Some(packet)
+}

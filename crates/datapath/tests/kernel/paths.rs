@@ -1,0 +1,154 @@
+//! `routingMode: auto`: the probes, and connections that keep to one path while each node chooses its own.
+
+use std::fs;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bootlace_datapath::net::TUNNEL_DEVICE;
+use bootlace_datapath::prober::Prober;
+use bootlace_model::net::Family;
+use bootlace_model::net::Protocol::{Tcp, Udp};
+use bootlace_model::network::Path;
+use bootlace_model::probes::{Probe, Transport, Way};
+use bootlace_model::report::Encryption::Fallback;
+use bootlace_model::settings::RoutingMode::Auto;
+
+use crate::fixture::addresses::*;
+use crate::fixture::cluster::{Cluster, Link};
+use crate::fixture::conversation::{Conversation, PATIENCE};
+use crate::traffic::Way::{ClusterIp, Direct, NodePort};
+use crate::traffic::{self, assert_it_carries_everything, converse};
+
+const PROVEN: Option<Path> = Some(Path::NativeOrTunnel);
+
+/// Every way from node 1 into node 2's pod CIDR.
+const CROSSINGS: [traffic::Path; 5] = [
+    (POD, Direct, FAR_POD, POD),
+    (POD, ClusterIp, FAR_POD, POD),
+    (HOST, Direct, FAR_POD, router(1)),
+    (HOST, ClusterIp, FAR_POD, router(1)),
+    (OUTSIDER, NodePort(HOST), FAR_POD, router(1)),
+];
+
+/// How many packets each node has sent into its tunnel while `work` ran.
+fn tunnelled(cluster: &Cluster, work: impl FnOnce()) -> [u64; 2] {
+    let sent = |node: usize| -> u64 {
+        let devices =
+            cluster.nodes[node].namespace.enter(|| fs::read_to_string("/proc/thread-self/net/dev").unwrap());
+        let line = devices.lines().find(|line| line.contains(TUNNEL_DEVICE)).unwrap();
+        line.split_whitespace().nth(10).unwrap().parse().unwrap()
+    };
+    let before = [0, 1].map(sent);
+    work();
+    [0, 1].map(|node| sent(node) - before[node])
+}
+
+fn open_all(cluster: &mut Cluster) -> Vec<(String, Conversation)> {
+    let kinds = Family::BOTH.into_iter().flat_map(|family| [(family, Tcp), (family, Udp)]);
+    let calls = kinds.flat_map(|kind| CROSSINGS.map(|path| (kind, path)));
+    let open = |((family, protocol), path)| {
+        (format!("{family} {protocol} {path:?}"), converse(cluster, family, protocol, path).unwrap())
+    };
+    calls.map(open).collect()
+}
+
+/// Both directions of each must use the tunnel, or neither.
+#[track_caller]
+fn assert_path(cluster: &Cluster, talks: &[(String, Conversation)], by_tunnel: bool) {
+    // The first exchange tells the other end of a move.
+    (0..2).for_each(|_| talks.iter().for_each(|(_, talk)| talk.exchange(100).unwrap()));
+    for (name, talk) in talks {
+        let packets = tunnelled(cluster, || (0..20).for_each(|_| talk.exchange(100).unwrap()));
+        // Other connections' delayed acknowledgements are counted too.
+        assert!(packets.iter().all(|count| (*count >= 20) == by_tunnel), "{name}: {packets:?}");
+    }
+}
+
+#[test]
+fn both_directions_keep_to_one_path_as_the_nodes_change_their_minds() {
+    let mut cluster = Cluster::new(Auto, Link::Ethernet, Family::V4);
+    let mut on_the_tunnel = open_all(&mut cluster);
+    for native in [0, 1] {
+        cluster.nodes[native].prove(PROVEN);
+        cluster.nodes[1 - native].prove(None);
+        on_the_tunnel.extend(open_all(&mut cluster));
+    }
+    cluster.nodes[0].prove(PROVEN);
+    assert_path(&cluster, &on_the_tunnel, true);
+
+    let native = open_all(&mut cluster);
+    assert_path(&cluster, &native, false);
+    cluster.nodes[1].prove(None);
+    assert_path(&cluster, &native, true);
+    cluster.nodes[1].prove(PROVEN);
+    assert_path(&cluster, &native, true);
+
+    (0..2).for_each(|node| cluster.nodes[node].prove(Some(Path::Native)));
+    drop(on_the_tunnel);
+    assert_path(&cluster, &native, false);
+}
+
+#[test]
+fn everything_is_carried_while_only_one_node_is_native() {
+    let mut cluster = Cluster::new(Auto, Link::Tun, Family::V4);
+    cluster.nodes[0].prove(PROVEN);
+    assert_it_carries_everything(cluster);
+}
+
+#[track_caller]
+fn assert_answered(cluster: &Cluster, probe: Probe) {
+    let (node, began) = (&cluster.nodes[0], Instant::now());
+    let mut prober = node.namespace.enter(Prober::open).unwrap();
+    prober.send(&node.maps, probe, Duration::ZERO);
+    while prober.take_answered(&node.maps, Duration::ZERO) != [probe] {
+        assert!(
+            began.elapsed() < PATIENCE,
+            "{probe:?} is lost: {:?}",
+            cluster.nodes.iter().map(|node| node.maps.drop_counts()).collect::<Vec<_>>()
+        );
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn probes(family: Family, way: Way) -> [Probe; 3] {
+    let [source, destination] = [1, 2].map(|node| family.ip(router(node)));
+    [(Transport::Icmp, 1400), (Transport::Tcp, 0), (Transport::Udp, 1400)].map(|(transport, size)| Probe {
+        transport,
+        source,
+        destination,
+        way,
+        size,
+    })
+}
+
+#[test]
+fn a_probe_is_answered_on_the_path_that_it_took() {
+    for link in [Link::Ethernet, Link::Tun] {
+        let mut cluster = Cluster::new(Auto, link, Family::V4);
+        // Each node's choice in turn is the opposite of the probe's.
+        for (proven, family) in
+            [None, PROVEN].into_iter().flat_map(|it| Family::BOTH.map(|family| (it, family)))
+        {
+            (0..2).for_each(|node| cluster.nodes[node].prove(proven));
+            let ways = [
+                (Way::Tunnel, true),
+                (Way::Native(family.ip(FAR_HOST)), false),
+                (Way::Routed, proven.is_none()),
+            ];
+            for (probe, by_tunnel) in
+                ways.into_iter().flat_map(|(way, it)| probes(family, way).map(|probe| (probe, it)))
+            {
+                let packets = tunnelled(&cluster, || assert_answered(&cluster, probe));
+                assert_eq!(packets, [u64::from(by_tunnel); 2], "{probe:?} with {proven:?}");
+            }
+            let [source, destination] = [HOST, FAR_HOST].map(|node| family.ip(node));
+            assert_answered(&cluster, Probe { source, destination, ..probes(family, Way::Routed)[0] });
+        }
+        assert_eq!(cluster.nodes.iter().map(|node| node.maps.sweep_flows().unwrap().entries).sum::<u32>(), 0);
+    }
+    let cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
+    Family::BOTH
+        .iter()
+        .flat_map(|family| probes(*family, Way::Routed))
+        .for_each(|probe| assert_answered(&cluster, probe));
+}
