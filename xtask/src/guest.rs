@@ -19,7 +19,7 @@ const QEMU: &str = "qemu-system-x86_64";
 const KERNEL_VARIABLE: &str = "BOOTLACE_GUEST_KERNEL";
 const KERNEL_PACKAGES: &str = r"^linux-image-6\.1\.0-[0-9]+-cloud-amd64$";
 
-const MODULES: &str = "veth vxlan tun bridge sch_ingress cls_bpf sctp wireguard \
+const MODULES: &str = "veth vxlan tun macvlan bridge sch_ingress cls_bpf sctp wireguard \
                        nft_chain_nat nft_nat nft_masq nft_ct nft_reject_inet";
 /// The guest must report these as passed. They run nowhere else.
 const REQUIRED: [&str; 4] = [

@@ -69,6 +69,22 @@ INLINE bool replies_are_claimed(const struct packet *p, __u32 now) {
     return holder && holder->flags & FLOW_REPLY && holder->flags & FLOW_REWRITES && !has_expired(holder, now);
 }
 
+// The other order: a client's direct connection to the host has no entry, so only its socket shows that the
+// translated tuple is taken. Global, like `has_host_socket`.
+__noinline int backend_has_connection(struct __sk_buff *skb) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return false;
+    struct bpf_sock_tuple key;
+    const __u32 size = socket_key(&p->flow.rewritten, p->ipv6, &key);
+    struct bpf_sock *socket = bpf_skc_lookup_tcp(skb, &key, size, BPF_F_CURRENT_NETNS, 0);
+    if (!socket)
+        return false;
+    const bool is_connected = socket->state != BPF_TCP_LISTEN && socket->state != BPF_TCP_TIME_WAIT;
+    bpf_sk_release(socket);
+    return is_connected;
+}
+
 // Whether the sender's socket or node has chosen the backend already, which saves three lookups.
 INLINE bool is_past_its_service(struct __sk_buff *skb, const struct packet *p, enum origin origin) {
     if (origin == FROM_POD)
@@ -94,6 +110,10 @@ INLINE enum drop_reason judge_arrival(struct __sk_buff *skb, struct packet *p, c
         return DROP_NO_KEY;
     if (!choose_path(p, node, origin) && !replies_are_claimed(p, flow->seen_at))
         return DROP_NONE;
+    const bool is_for_host_backend = flow->flags & FLOW_SERVICE && uses_stack(flow) && !flow->mark;
+    if (origin == FROM_UPLINK && is_for_host_backend && p->tuple.protocol == IPPROTO_TCP &&
+        backend_has_connection(skb))
+        flow->rewritten.source_port = random_nat_port(node);
     if (origin != FROM_POD && is_from_peer_host(p))
         flow->traits |= TRAIT_FROM_PEER_HOST;
     return admit_flow(skb, p, opens);

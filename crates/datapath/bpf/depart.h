@@ -180,6 +180,10 @@ INLINE int depart(struct __sk_buff *skb, struct packet *p, const struct node *no
     if (!rewrites || reply || !(flow->flags & FLOW_SERVICE))
         return PASS;
 
+    // The kernel learns no path MTU for its own address, so it would never send this any smaller.
+    if (skb->ifindex == LOOPBACK_IFINDEX && !p->ipv6 && exceeds_pod_mtu(skb, p, node) &&
+        allow_fragmentation(skb, p))
+        return drop(skb, DROP_REWRITE_FAILED);
     // The packet has a new destination, so the stack must route it again.
     set_mark(skb, MARK_SEEN);
     return inject_into_host(skb, p, node);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "flow_table.h"
+#include "origin.h"
 #include "quota.h"
 
 // In seconds. The long ones are netfilter's, and kube-proxy's for a half-closed connection.
@@ -43,8 +44,7 @@ INLINE struct flow *find_flow(const struct packet *p, const struct node *node, _
     if (is_syn(p) && (reply || flow->state != FLOW_OPEN || flow->generation != node->generation ||
                       flow->traits & TRAIT_MIDSTREAM))
         return NULL;
-    // Host sockets skip policy, so a forwarded packet with the same tuple must not reuse their entry.
-    return flow->flags & FLOW_FROM_HOST && !reply && !p->from_host ? NULL : flow;
+    return reply || keeps_origin(p, flow) ? flow : NULL;
 }
 
 // What a packet does when nothing is known or done about it.
@@ -72,31 +72,38 @@ INLINE __be16 random_nat_port(const struct node *node) {
     return port == node->tunnel_port ? port ^ bpf_htons(1) : port;
 }
 
-// Claims the key of the replies. If they would look like another flow's, as when one client port reaches one
-// backend through two Services, the flow gets another source port. Fails if none is found.
-INLINE bool claim_reply_key(struct packet *p, const struct node *node) {
-    struct flow *flow = &p->flow;
-    struct flow reply = twin_of(&p->tuple, flow);
-    struct tuple reply_key = reversed(&flow->rewritten);
-
-    UNROLLED for (int attempt = 0; attempt <= PORT_ATTEMPTS; attempt++) {
-        if (store_flow(&reply_key, &reply, BPF_NOEXIST))
-            return true;
-        const struct flow *holder = lookup_flow(&reply_key);
-        if (!holder)
-            break;
-        if (has_expired(holder, flow->seen_at) || same_tuple(&holder->rewritten, &reply.rewritten)) {
-            charge(holder->account, holder->pool, -1);
-            break;
-        }
-        if (attempt == PORT_ATTEMPTS || !has_ports(p->tuple.protocol))
+// Fails if the replies would look like another flow's. Global, so that the verifier checks one attempt for
+// all.
+__noinline int try_reply_key(void) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return false;
+    const struct flow reply = twin_of(&p->tuple, &p->flow);
+    const struct tuple key = reversed(&p->flow.rewritten);
+    if (store_flow(&key, &reply, BPF_NOEXIST))
+        return true;
+    const struct flow *holder = lookup_flow(&key);
+    if (holder) {
+        if (!has_expired(holder, reply.seen_at) && !same_tuple(&holder->rewritten, &reply.rewritten))
             return false;
-        flow->rewritten.source_port = reply_key.destination_port = random_nat_port(node);
-        flow->flags |= FLOW_REWRITES;
-        reply.flags |= FLOW_REWRITES;
+        charge(holder->account, holder->pool, -1);
     }
-    store_flow(&reply_key, &reply, BPF_ANY);
+    store_flow(&key, &reply, BPF_ANY);
     return true;
+}
+
+// If the key is taken, as when one client port reaches one backend through two Services, the flow gets
+// another source port.
+INLINE bool claim_reply_key(struct packet *p, const struct node *node) {
+    UNROLLED for (int attempt = 0; attempt < PORT_ATTEMPTS; attempt++) {
+        if (try_reply_key())
+            return true;
+        if (!has_ports(p->tuple.protocol))
+            return false;
+        p->flow.rewritten.source_port = random_nat_port(node);
+        p->flow.flags |= FLOW_REWRITES;
+    }
+    return try_reply_key();
 }
 
 // Records both directions of the packet in hand. Global, so that the verifier checks it once. Returns a

@@ -18,30 +18,32 @@ INLINE bool is_from_host(struct __sk_buff *skb, const struct packet *p) {
     return !skb->ingress_ifindex && (p->ip.piece == WHOLE || skb->sk);
 }
 
+// Writes the key by which the kernel finds the socket that would get a packet with this tuple. Returns its
+// size.
+INLINE __u32 socket_key(const struct tuple *t, bool ipv6, struct bpf_sock_tuple *key) {
+    __builtin_memcpy(&key->ipv6, t, sizeof key->ipv6);
+    if (ipv6)
+        return sizeof key->ipv6;
+    key->ipv4.saddr = t->source.words[3];
+    key->ipv4.daddr = t->destination.words[3];
+    key->ipv4.sport = t->source_port;
+    key->ipv4.dport = t->destination_port;
+    return sizeof key->ipv4;
+}
+
 // A macvlan or ipvlan device sends through the uplink from another namespace, where it can forge anything but
-// its socket. So this asks the host who would get the reply. Global, to keep the tuple off its caller's
+// its socket. So this asks the host who would get the reply. Global, to keep the tuples off its caller's
 // stack.
 __noinline int has_host_socket(struct __sk_buff *skb) {
     const struct packet *p = find_packet();
     if (!p)
         return false;
-    const struct tuple *t = &p->tuple;
-    struct bpf_sock_tuple reply = {};
-    if (p->ipv6) {
-        __builtin_memcpy(reply.ipv6.saddr, &t->destination, sizeof t->destination);
-        __builtin_memcpy(reply.ipv6.daddr, &t->source, sizeof t->source);
-        reply.ipv6.sport = t->destination_port;
-        reply.ipv6.dport = t->source_port;
-    } else {
-        reply.ipv4.saddr = t->destination.words[3];
-        reply.ipv4.daddr = t->source.words[3];
-        reply.ipv4.sport = t->destination_port;
-        reply.ipv4.dport = t->source_port;
-    }
-    const __u32 size = p->ipv6 ? sizeof reply.ipv6 : sizeof reply.ipv4;
-    struct bpf_sock *owner = t->protocol == IPPROTO_TCP
-                                 ? bpf_skc_lookup_tcp(skb, &reply, size, BPF_F_CURRENT_NETNS, 0)
-                                 : bpf_sk_lookup_udp(skb, &reply, size, BPF_F_CURRENT_NETNS, 0);
+    const struct tuple reply = reversed(&p->tuple);
+    struct bpf_sock_tuple key;
+    const __u32 size = socket_key(&reply, p->ipv6, &key);
+    struct bpf_sock *owner = reply.protocol == IPPROTO_TCP
+                                 ? bpf_skc_lookup_tcp(skb, &key, size, BPF_F_CURRENT_NETNS, 0)
+                                 : bpf_sk_lookup_udp(skb, &key, size, BPF_F_CURRENT_NETNS, 0);
     if (!owner)
         return false;
     // Compared as numbers, or the compiler would take one pointer for the other, which the verifier does not.
@@ -56,11 +58,23 @@ INLINE bool is_from_peer_host(const struct packet *p) {
     return p->ip.ttl > HIGHEST_OTHER_TTL && find_gateway(&p->sender);
 }
 
+// Only such a request can begin a flow, and so only it declares its origin to a peer.
+INLINE bool may_begin_flow(const struct packet *p) {
+    return (is_syn(p) || !is_connection(p->tuple.protocol)) && !is_icmp_error(p);
+}
+
+// A node's own sockets have rights that others lack, so a forwarded request with the same tuple must not
+// reuse their entry.
+INLINE bool keeps_origin(const struct packet *p, const struct flow *flow) {
+    if (flow->traits & TRAIT_FROM_PEER_HOST)
+        return p->ip.ttl > HIGHEST_OTHER_TTL || !may_begin_flow(p);
+    return p->from_host || !(flow->flags & FLOW_FROM_HOST);
+}
+
 // For a packet that a peer's pod will see coming from this node's gateway IP. Returns 0 on success.
 INLINE long declare_origin(struct __sk_buff *skb, struct packet *p) {
     if (!(p->flow.flags & FLOW_FROM_HOST))
         return p->ip.ttl > HIGHEST_OTHER_TTL && set_ttl(skb, p, HIGHEST_OTHER_TTL);
-    // Only a packet that can begin a flow is judged by its origin.
-    const bool begins = !(p->flow.flags & FLOW_REPLY) && (is_syn(p) || !is_connection(p->tuple.protocol));
+    const bool begins = !(p->flow.flags & FLOW_REPLY) && may_begin_flow(p);
     return begins && p->ip.ttl >= LOWEST_USUAL_TTL && set_ttl(skb, p, OWN_TTL);
 }

@@ -97,6 +97,17 @@ INLINE long set_ttl(struct __sk_buff *skb, struct packet *p, __u8 ttl) {
            bpf_l3_csum_replace(skb, p->ip.offset + offsetof(struct iphdr, check), old, new, 2);
 }
 
+// Clears IPv4's "don't fragment".
+INLINE long allow_fragmentation(struct __sk_buff *skb, const struct packet *p) {
+    const __u32 offset = p->ip.offset + offsetof(struct iphdr, frag_off);
+    __be16 old;
+    if (bpf_skb_load_bytes(skb, offset, &old, sizeof old))
+        return -1;
+    const __be16 new = old & ~bpf_htons(0x4000);
+    return bpf_skb_store_bytes(skb, offset, &new, sizeof new, 0) ||
+           bpf_l3_csum_replace(skb, p->ip.offset + offsetof(struct iphdr, check), old, new, sizeof new);
+}
+
 // On the path of every packet that takes a shortcut, so IPv4's header is changed in place.
 INLINE long decrement_ttl(struct __sk_buff *skb, struct packet *p) {
     const __u8 ttl = p->ip.ttl - 1;

@@ -197,3 +197,12 @@ impl Denial {
         Explanation { reason: name.into(), cause: format!("{cause}{isolation}{replaced}"), fix: fix.into() }
     }
 }
+
+#[test]
+fn a_drop_says_that_the_clients_address_was_replaced() {
+    let (reason, policies) = (&REASONS[0], Some([Name::new("shop", "lockdown")].into()));
+    let Explanation { cause, fix, .. } =
+        Denial { reason, policies, source_nat: SourceNat::Forwarded }.explanation();
+    assert!(cause.contains("isolated by shop/lockdown; a node has replaced the client's address"), "{cause}");
+    assert!(fix.contains("externalTrafficPolicy: Local"), "{fix}");
+}

@@ -100,7 +100,9 @@ impl Reconciler {
     }
 
     fn choose_blocks(&mut self, assigned: Vec<IpNet>) -> Result<Vec<IpNet>, Problem> {
-        let (me, has_pods) = (&self.cluster.me, self.leases.all().len() > 0);
+        let is_stray = |address: &IpAddr| !assigned.iter().any(|block| block.contains(address));
+        let has_pods = self.leases.all().any(|lease| !lease.link.addresses.iter().all(is_stray));
+        let me = &self.cluster.me;
         if assigned.is_empty() {
             let (message, fix) = match self.settings.ipam.pool.is_empty() {
                 true => (
@@ -132,7 +134,6 @@ impl Reconciler {
                 "pass the kubelet --node-ip, or give the node a default route",
             ));
         }
-        let is_stray = |address: &IpAddr| !assigned.iter().any(|block| block.contains(address));
         for lease in self.leases.all().filter(|lease| lease.link.addresses.iter().any(is_stray)) {
             let message =
                 format!("pod {} has an address from a block that node {me} no longer has", lease.pod);

@@ -12,6 +12,7 @@ use bootlace_datapath::wireguard::{Config, WireGuard};
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use bootlace_model::network::Host;
+use bootlace_model::probes::Way;
 use bootlace_model::report::Encryption::Fallback;
 use bootlace_model::settings::RoutingMode;
 use nix::ifaddrs::getifaddrs;
@@ -25,6 +26,8 @@ use crate::fixture::namespace::Namespace;
 use crate::fixture::node::{Node, settings};
 use crate::fixture::packet::Packet;
 use crate::fixture::wireguard::{Machine, key, once_released};
+use crate::origins::assert_a_nodes_address_admits_its_sockets_alone;
+use crate::paths::{assert_answered, probes};
 use crate::traffic::Way::{Direct, NodePort};
 use crate::traffic::{assert_it_carries_everything, await_drop, converse, drops, fresh_ports};
 
@@ -79,6 +82,15 @@ fn the_fallback_over_tun_and_ipv6() {
     let mut cluster = Cluster::encrypted(Fallback, Link::Tun, Family::V6);
     assert_full_size_packets_pass_whole(&mut cluster);
     assert_it_carries_everything(cluster);
+}
+
+#[test]
+fn probes_and_a_packets_origin_cross_wireguard() {
+    let cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
+    for family in Family::BOTH {
+        probes(family, Way::Routed).into_iter().for_each(|probe| assert_answered(&cluster, probe));
+    }
+    assert_a_nodes_address_admits_its_sockets_alone(cluster);
 }
 
 #[test]

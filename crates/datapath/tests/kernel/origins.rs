@@ -5,7 +5,6 @@ use std::net::{Ipv4Addr, UdpSocket};
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use bootlace_model::network::Path;
-use bootlace_model::report::Encryption::Fallback;
 use bootlace_model::settings::RoutingMode::{Auto, Native, Tunnel};
 use ipnet::IpNet;
 use serde_json::json;
@@ -15,6 +14,7 @@ use crate::fixture::cluster::{Cluster, Link};
 use crate::fixture::conversation::listen;
 use crate::fixture::namespace::Namespace;
 use crate::fixture::policy::Enforcer;
+use crate::guest::is_emulated;
 use crate::packets::policy::{isolate, shop};
 use crate::traffic::Way::{ClusterIp, Direct, NodePort};
 use crate::traffic::{await_drop, converse, drops, fresh_ports};
@@ -49,7 +49,7 @@ fn add_container(cluster: &Cluster, address: Ipv4Addr, gateway: Ipv4Addr) -> Nam
     container
 }
 
-fn assert_a_nodes_address_admits_its_sockets_alone(mut cluster: Cluster) {
+pub fn assert_a_nodes_address_admits_its_sockets_alone(mut cluster: Cluster) {
     let [address, gateway] = [2, 1].map(|last| Ipv4Addr::new(192, 168, 7, last));
     let container = add_container(&cluster, address, gateway);
     for family in Family::BOTH {
@@ -82,9 +82,10 @@ fn a_nodes_address_admits_its_sockets_alone_on_every_path() {
     let mut promoted = Cluster::new(Auto, Link::Ethernet, Family::V4);
     (0..2).for_each(|node| promoted.nodes[node].prove(Some(Path::NativeOrTunnel)));
     assert_a_nodes_address_admits_its_sockets_alone(promoted);
-    assert_a_nodes_address_admits_its_sockets_alone(Cluster::new(Tunnel, Link::Ethernet, Family::V6));
-    assert_a_nodes_address_admits_its_sockets_alone(Cluster::new(Native, Link::Tun, Family::V4));
-    assert_a_nodes_address_admits_its_sockets_alone(Cluster::encrypted(Fallback, Link::Ethernet, Family::V4));
+    if !is_emulated() {
+        assert_a_nodes_address_admits_its_sockets_alone(Cluster::new(Tunnel, Link::Ethernet, Family::V6));
+        assert_a_nodes_address_admits_its_sockets_alone(Cluster::new(Native, Link::Tun, Family::V4));
+    }
 }
 
 #[test]

@@ -10,7 +10,6 @@ use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use bootlace_model::network::Path;
 use bootlace_model::probes::{Probe, Transport, Way};
-use bootlace_model::report::Encryption::Fallback;
 use bootlace_model::settings::RoutingMode::Auto;
 
 use crate::fixture::addresses::*;
@@ -96,7 +95,7 @@ fn everything_is_carried_while_only_one_node_is_native() {
 }
 
 #[track_caller]
-fn assert_answered(cluster: &Cluster, probe: Probe) {
+pub fn assert_answered(cluster: &Cluster, probe: Probe) {
     let (node, began) = (&cluster.nodes[0], Instant::now());
     let mut prober = node.namespace.enter(Prober::open).unwrap();
     prober.send(&node.maps, probe, Duration::ZERO);
@@ -110,7 +109,7 @@ fn assert_answered(cluster: &Cluster, probe: Probe) {
     }
 }
 
-fn probes(family: Family, way: Way) -> [Probe; 3] {
+pub fn probes(family: Family, way: Way) -> [Probe; 3] {
     let [source, destination] = [1, 2].map(|node| family.ip(router(node)));
     [(Transport::Icmp, 1400), (Transport::Tcp, 0), (Transport::Udp, 1400)].map(|(transport, size)| Probe {
         transport,
@@ -146,9 +145,4 @@ fn a_probe_is_answered_on_the_path_that_it_took() {
         }
         assert_eq!(cluster.nodes.iter().map(|node| node.maps.sweep_flows().unwrap().entries).sum::<u32>(), 0);
     }
-    let cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
-    Family::BOTH
-        .iter()
-        .flat_map(|family| probes(*family, Way::Routed))
-        .for_each(|probe| assert_answered(&cluster, probe));
 }

@@ -14,7 +14,7 @@ use bootlace_model::settings::RoutingMode::{Native, Tunnel};
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, PATIENCE, dial, listen};
+use crate::fixture::conversation::{Conversation, PATIENCE, dial, dial_from, listen};
 use crate::fixture::node::Node;
 use crate::fixture::packet::Packet;
 
@@ -100,10 +100,10 @@ pub fn converse(
 }
 
 /// Enough for fragments over UDP, and for segmentation offload over TCP.
-fn large_size(underlay: Family, protocol: Protocol, (client, way, server, _): Path) -> usize {
+fn large_size(underlay: Family, family: Family, protocol: Protocol, (client, way, server, _): Path) -> usize {
     match protocol {
-        // Such a packet leaves by `lo`, whole, and the kernel learns no path MTU for its own address.
-        Udp | Sctp if way == NodePort(client) => 1_300,
+        // Such a packet leaves by `lo`, whole, and IPv6 lets only its sender cut it.
+        Udp | Sctp if way == NodePort(client) && family == Family::V6 => 1_300,
         // The peer may not learn the pod's MTU, or it would hold the tunnel to it.
         Udp if underlay == Family::V6 && (client, server) == (POD, FAR_HOST) => 1_300,
         Udp => 4_000,
@@ -115,7 +115,7 @@ pub fn assert_every_path_works(cluster: &mut Cluster, protocol: Protocol) {
     let mut failures = Vec::new();
     for (family, path) in Family::BOTH.into_iter().flat_map(|family| PATHS.map(|path| (family, path))) {
         let outcome = converse(cluster, family, protocol, path)
-            .and_then(|talk| talk.exchange(large_size(cluster.underlay, protocol, path)));
+            .and_then(|talk| talk.exchange(large_size(cluster.underlay, family, protocol, path)));
         failures.extend(outcome.err().map(|error| format!("{family} {protocol} {path:?}: {error:#}")));
         // Each has cost a timeout.
         if failures.len() == 3 {
@@ -200,6 +200,25 @@ fn neither_a_stranger_nor_a_large_reply_upsets_the_tunnel() {
     await_drop(&cluster.nodes[1], "tunnel_mtu", 1);
     let talk = converse(&mut cluster, family, Udp, (POD, Direct, FAR_POD, POD)).unwrap();
     talk.exchange(4_000).unwrap();
+}
+
+#[test]
+fn one_client_port_reaches_a_socket_of_the_host_directly_and_by_a_node_port() {
+    let mut cluster = Cluster::new(Tunnel, Link::Ethernet, Family::V4);
+    for (family, direct_first) in
+        Family::BOTH.into_iter().flat_map(|family| [(family, true), (family, false)])
+    {
+        let (port, target) = fresh_ports();
+        cluster.serve(family, Tcp, at(ANY, port), &[at(HOST, target)]);
+        let listener = listen(cluster.home_of(HOST), Tcp, family.socket(at(HOST, target))).unwrap();
+        let talks = if direct_first { [target, port] } else { [port, target] }.map(|dialled| {
+            let source = family.socket(at(OUTSIDER, port));
+            let client =
+                dial_from(cluster.home_of(OUTSIDER), source, family.socket(at(HOST, dialled))).unwrap();
+            Conversation::accept(client, listener.try_clone().unwrap()).unwrap()
+        });
+        talks.iter().for_each(|talk| talk.exchange(100).unwrap());
+    }
 }
 
 /// The new programs get a larger flow table and no Services, so only inherited flows can carry on.

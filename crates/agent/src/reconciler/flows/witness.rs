@@ -190,21 +190,23 @@ impl<'a> Witness<'a> {
             self.policies.entry((end.address, direction)).or_insert_with(names).clone()
         });
         let source_nat = match direction {
-            Direction::Ingress => self.source_nat(event, source),
+            Direction::Ingress => {
+                source_nat(event.flags, &source.party, self.places.is_for_pods(source.address))
+            }
             Direction::Egress => SourceNat::None,
         };
         Denial { reason, policies, source_nat }
     }
+}
 
-    fn source_nat(&self, event: &event, source: &End) -> SourceNat {
-        let not_forwarded =
-            layout::EVENT_IS_FROM_HOST | layout::EVENT_IS_FROM_PEER_HOST | layout::EVENT_IS_REPLY;
-        match source.party {
-            _ if u32::from(event.flags) & not_forwarded != 0 => SourceNat::None,
-            Party::Node(_) if !self.places.is_for_pods(source.address) => SourceNat::Possible,
-            Party::Node(_) | Party::Host => SourceNat::Forwarded,
-            _ => SourceNat::None,
-        }
+/// Whether a node's address, as the source of a packet for a pod, stands in for another client's.
+fn source_nat(flags: u8, source: &Party, is_gateway_ip: bool) -> SourceNat {
+    let not_forwarded = layout::EVENT_IS_FROM_HOST | layout::EVENT_IS_FROM_PEER_HOST | layout::EVENT_IS_REPLY;
+    match source {
+        _ if u32::from(flags) & not_forwarded != 0 => SourceNat::None,
+        Party::Node(_) if !is_gateway_ip => SourceNat::Possible,
+        Party::Node(_) | Party::Host => SourceNat::Forwarded,
+        _ => SourceNat::None,
     }
 }
 
@@ -236,6 +238,16 @@ mod tests {
         drop(first);
         lists.share(list("another"));
         assert_eq!(lists.0.len(), 1);
+    }
+
+    #[test]
+    fn only_what_a_node_forwards_is_said_to_have_lost_its_address() {
+        let (peer, own_socket) = (Party::Node("n2".into()), layout::EVENT_IS_FROM_PEER_HOST as u8);
+        assert_eq!(source_nat(0, &peer, true), SourceNat::Forwarded);
+        assert_eq!(source_nat(0, &Party::Host, true), SourceNat::Forwarded);
+        assert_eq!(source_nat(0, &peer, false), SourceNat::Possible);
+        assert_eq!(source_nat(own_socket, &peer, true), SourceNat::None);
+        assert_eq!(source_nat(0, &Party::World(None), false), SourceNat::None);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use bootlace_model::net::Protocol::{Tcp, Udp};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::fixture::addresses::{Twin, pod, router};
+use crate::fixture::addresses::{FAR_HOST, Twin, pod, router};
 use crate::fixture::bench::Fate::{self, *};
 use crate::fixture::bench::Hook::{self, *};
 use crate::fixture::bench::{Bench, on_the_bench};
@@ -161,6 +161,27 @@ fn the_hosts_sockets_are_exempt_and_its_addresses_are_not() {
             bench,
             &[(FromPod(NEIGHBOUR), &Packet::first(Tcp, at(NEIGHBOUR, 40_000), at(HOST, 22)), NO_EGRESS)],
         );
+    });
+}
+
+#[test]
+fn what_a_peer_forwards_cannot_reuse_the_flow_of_its_own_socket() {
+    on_the_bench(|bench| {
+        let node = json!([{"from": [{"ipBlock": {"cidr": ipnet::IpNet::from(bench.family.ip(FAR_HOST))}}]}]);
+        enforce(bench, &[isolate(NEIGHBOUR, node, json!([]))]);
+        for protocol in PROTOCOLS {
+            let forwarded = Packet::first(protocol, at(router(2), 40_000), BACKEND);
+            let own = Packet { ttl: 250, ..forwarded.clone() };
+            assert_fates(
+                bench,
+                &[
+                    (FromUplink, &own.from(FAR_CLIENT), NO_INGRESS),
+                    (FromUplink, &own, Delivered(NEIGHBOUR)),
+                    (FromUplink, &forwarded, NO_INGRESS),
+                    (FromPod(NEIGHBOUR), &forwarded.reply(), Forwarded),
+                ],
+            );
+        }
     });
 }
 

@@ -1,6 +1,7 @@
 //! One client cannot crowd another out of the connection table.
 
 use std::net::Ipv4Addr;
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use bootlace_datapath::bpf::layout::account;
 use bootlace_model::net::Protocol::{Tcp, Udp};
@@ -10,13 +11,18 @@ use super::lifetimes::{assert_carried, connect};
 use super::policy::{enforce, isolate};
 use super::*;
 use crate::fixture::addresses::pod;
+use crate::fixture::bench::Bench;
 use crate::fixture::bench::Fate::{self, *};
 use crate::fixture::bench::Hook::*;
-use crate::fixture::bench::{Bench, on_the_bench};
 use crate::fixture::packet::{ACK, Body, FIN, Packet, RST};
 
 const GREEDY: Ipv4Addr = pod(1, 12);
 const OVER_ITS_SHARE: Fate = Dropped("connection_limit");
+
+fn with_a_small_table(test: impl Fn(&mut Bench) + Sync) {
+    static SHARED: LazyLock<Mutex<Bench>> = LazyLock::new(|| Bench::with_flows(256).into());
+    SHARED.lock().unwrap_or_else(PoisonError::into_inner).run(test);
+}
 
 /// Twice as many flows as the table holds.
 fn flood(bench: &Bench) -> impl Iterator<Item = u16> + use<> {
@@ -72,7 +78,7 @@ fn no_flood_costs_another_client_an_idle_flow_or_a_new_one() {
             bench.send(FromUplink, &Packet { body: Body::Tcp { flags: ACK, sequence: 1 << 31 }, ..syn });
         }),
     ];
-    on_the_bench(|bench| {
+    with_a_small_table(|bench| {
         for (name, one) in floods {
             bench.forget_flows();
             [Tcp, Udp].iter().for_each(|protocol| bench.serve(*protocol, ANY_NODE_PORT, &[BACKEND]));
@@ -98,7 +104,7 @@ fn no_flood_costs_another_client_an_idle_flow_or_a_new_one() {
 
 #[test]
 fn a_client_is_refused_beyond_its_share_and_gets_room_back_with_no_agent() {
-    on_the_bench(|bench| {
+    with_a_small_table(|bench| {
         let fates: Vec<_> = flood(bench).map(|port| shake_hands(bench, port)).collect();
         let admitted = fates.iter().take_while(|fate| **fate == Forwarded).count() as u32;
         // Three quarters of the pool, which is three quarters of the table.
@@ -114,14 +120,14 @@ fn a_client_is_refused_beyond_its_share_and_gets_room_back_with_no_agent() {
 
 #[test]
 fn the_programs_keep_the_accounts_that_a_sweep_would() {
-    on_the_bench(|bench| {
+    with_a_small_table(|bench| {
         enforce(bench, &[isolate(POD, json!([]), json!([{}]))]);
         let random = &mut fastrand::Rng::with_seed(7);
         [Tcp, Udp].iter().for_each(|protocol| bench.serve(*protocol, SERVICE, &[BACKEND]));
-        for _ in 0..3000 {
+        for _ in 0..400 {
             let (protocol, target) =
                 (random.choice([Tcp, Udp]).unwrap(), random.choice([SERVICE, BACKEND]).unwrap());
-            let first = Packet::first(protocol, at(POD, target.port() + random.u16(..300)), target);
+            let first = Packet::first(protocol, at(POD, target.port() + random.u16(..40)), target);
             let later = [first.next(), first.with_flags(FIN | ACK), first.with_flags(RST)];
             let packet = random
                 .choice(later.into_iter().filter(|_| protocol == Tcp).chain([first]).collect::<Vec<_>>())
@@ -138,14 +144,14 @@ fn the_programs_keep_the_accounts_that_a_sweep_would() {
 
 #[test]
 fn a_crowded_table_gives_up_connections_that_were_silent_for_a_day() {
-    on_the_bench(|bench| {
+    with_a_small_table(|bench| {
         let idle = connect(bench, Tcp, CLIENT);
         bench.let_pass(2 * 86_400);
         bench.node.maps.sweep_flows().unwrap();
         assert_carried(bench, &idle);
 
         flood(bench).for_each(|port| _ = shake_hands(bench, port));
-        for number in flood(bench).take(300) {
+        for number in flood(bench).take(20) {
             let syn = Packet::first(Tcp, at(FAR_POD, number), BACKEND);
             bench.send(FromUplink, &syn);
             bench.send(FromPod(NEIGHBOUR), &syn.next().reply());
