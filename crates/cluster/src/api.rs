@@ -9,7 +9,7 @@ use std::time::Duration;
 use bootlace_model::report::{ApiPath, Problem};
 use hyper::body::Bytes;
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use crate::account::Account;
 use crate::discovery::{self, Places};
@@ -44,6 +44,8 @@ pub struct ApiState {
 pub struct Api {
     link: watch::Sender<Option<Link>>,
     state: watch::Sender<ApiState>,
+    /// When a list last showed that etcd had been restored.
+    restored_at: watch::Sender<Option<Instant>>,
     warnings: Arc<Mutex<BTreeMap<&'static str, Problem>>>,
 }
 
@@ -61,6 +63,7 @@ impl Api {
         let api = Self {
             link: watch::Sender::new(None),
             state: watch::Sender::new(state),
+            restored_at: watch::Sender::new(None),
             warnings: Arc::default(),
         };
         tokio::spawn(discovery::run(api.clone(), account, options, places));
@@ -95,6 +98,20 @@ impl Api {
 
     pub(crate) fn set_link(&self, link: Option<Link>) {
         self.link.send_replace(link);
+    }
+
+    /// Tells every watch that etcd was restored between two moments, unless another has told them already.
+    pub(crate) fn note_restore(&self, after: Instant, before: Instant) {
+        if *self.restored_at.borrow() <= Some(after) {
+            tracing::warn!("etcd was restored to an earlier state, so everything is listed again");
+            self.restored_at.send_replace(Some(before));
+        }
+    }
+
+    /// Completes once a restore is known that may have come after `moment`.
+    pub(crate) fn restored_after(&self, moment: Instant) -> impl Future<Output = ()> + use<> {
+        let mut restored_at = self.restored_at.subscribe();
+        async move { drop(restored_at.wait_for(|at| *at > Some(moment)).await) }
     }
 
     /// Wakes the readers of the state only if the edit changed it.

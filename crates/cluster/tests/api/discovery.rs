@@ -1,7 +1,8 @@
 //! Finding a server, leaving it, and missing nothing in between.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
+use std::mem::{Discriminant, discriminant};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -13,12 +14,12 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::PrivateKeyDer;
 
-use crate::control_plane::{ControlPlane, PATIENCE, certificates, eventually, run};
+use crate::control_plane::{ControlPlane, PATIENCE, Process, Server, certificates, eventually, run};
 
 async fn state_when(api: &Api, wanted: impl FnMut(&ApiState) -> bool) -> ApiState {
     let mut states = api.state();
@@ -116,24 +117,30 @@ struct View {
     slices: BTreeSet<String>,
     ranges: BTreeSet<String>,
     pods: BTreeSet<String>,
-    lists: usize,
+    listed: HashSet<Discriminant<Update>>,
 }
 
 impl View {
     async fn until(&mut self, updates: &mut mpsc::Receiver<Update>, wanted: impl Fn(&Self) -> bool) {
+        let deadline = Instant::now() + PATIENCE;
         while !wanted(self) {
-            let update = timeout(PATIENCE, updates.recv()).await;
-            self.lists += match update.unwrap_or_else(|_| panic!("stuck at {:?}", self.services)).unwrap() {
+            let update = timeout_at(deadline, updates.recv()).await;
+            let update = update.unwrap_or_else(|_| panic!("stuck at {:?}", self.services)).unwrap();
+            // Each kind's first update is its list.
+            self.listed.insert(discriminant(&update));
+            match update {
                 Update::Nodes(change) => apply(&mut self.nodes, change),
                 Update::Services(change) => apply(&mut self.services, change),
                 Update::ServiceRanges(change) => apply(&mut self.ranges, change),
                 Update::Pods(change) => apply(&mut self.pods, change),
-                Update::Namespaces(change) => apply(&mut BTreeSet::new(), change),
-                Update::Policies(change) => apply(&mut BTreeSet::new(), change),
                 Update::Slices(change) => apply(&mut self.slices, change),
-                Update::ControllerManagers(_) | Update::KubeadmConfig(_) => 0,
-            };
+                _ => {}
+            }
         }
+    }
+
+    fn has_every_kind(&self) -> bool {
+        self.listed.len() == 9
     }
 
     fn has_services(&self, names: [&str; 2]) -> bool {
@@ -141,16 +148,12 @@ impl View {
     }
 }
 
-fn apply<T>(names: &mut BTreeSet<String>, change: Change<T>) -> usize {
+fn apply<T>(names: &mut BTreeSet<String>, change: Change<T>) {
     match change {
         Change::Applied(name, _) => drop(names.insert(name.name.into())),
         Change::Deleted(name) => drop(names.remove(&*name.name)),
-        Change::Listed(all) => {
-            *names = all.into_iter().map(|(name, _)| name.name.into()).collect();
-            return 1;
-        }
+        Change::Listed(all) => *names = all.into_iter().map(|(name, _)| name.name.into()).collect(),
     }
-    0
 }
 
 #[tokio::test]
@@ -180,11 +183,14 @@ async fn a_first_list_from_the_cache_is_whole_and_its_watch_goes_on() {
 
     let (mut updates, mut view) = (api.watch(Freshness::Cached), View::default());
     let ours = |view: &View| view.slices.iter().filter(|name| name.starts_with("web-")).count();
-    view.until(&mut updates, |view| view.lists == 7 && ours(view) == OVER_A_PAGE).await;
+    view.until(&mut updates, |view| view.has_every_kind() && ours(view) == OVER_A_PAGE).await;
     assert!(pages_from_the_cache().await >= before + 2);
     server.add_service("new").await;
     view.until(&mut updates, |view| view.has_services(["kubernetes", "new"])).await;
 }
+
+/// So many that no periodic list of them comes within a test's patience.
+const NODES: usize = 240;
 
 #[tokio::test]
 async fn no_change_is_missed_through_a_hang_and_a_restore() {
@@ -194,13 +200,13 @@ async fn no_change_is_missed_through_a_hang_and_a_restore() {
     first.install(&[]);
     first.add_service("old").await;
     plane.enrol(&first, "b").await;
-    futures::future::join_all((0..120).map(async |n| first.add_node(&format!("n{n}")).await)).await;
+    futures::future::join_all((0..NODES).map(async |n| first.add_node(&format!("n{n}")).await)).await;
     let api = plane.agent(&first, "a").await;
     run(Command::new("cp").arg("-a").arg(plane.path("etcd")).arg(plane.path("backup"))).unwrap();
 
     let (mut updates, mut view) = (api.watch(Freshness::Current), View::default());
-    view.until(&mut updates, |view| view.lists == 7).await;
-    assert_eq!((view.nodes.len(), view.ranges.len()), (122, 1), "the Nodes fill two pages");
+    view.until(&mut updates, View::has_every_kind).await;
+    assert_eq!((view.nodes.len(), view.ranges.len()), (NODES + 2, 1), "the Nodes fill three pages");
     assert!(view.has_services(["kubernetes", "old"]) && view.pods.iter().eq(["a", "b"]));
 
     // With nowhere else to go, a pause is reported and then forgiven.
@@ -226,13 +232,92 @@ async fn no_change_is_missed_through_a_hang_and_a_restore() {
     state_when(&api, |state| state.path.as_ref().is_ok_and(|path| path.address == "192.0.2.1:6443")).await;
 
     // The agent's position must lie well beyond anything that the restored etcd reaches by itself.
-    futures::future::join_all((120..220).map(async |n| second.add_node(&format!("n{n}")).await)).await;
+    futures::future::join_all((NODES..NODES + 100).map(async |n| second.add_node(&format!("n{n}")).await))
+        .await;
     second.add_service("last").await;
     second.delete("/api/v1/namespaces/default/services/new").await;
     view.until(&mut updates, |view| view.has_services(["kubernetes", "last"])).await;
     drop((first, second, etcd));
     state_when(&api, |state| state.path.is_err()).await;
-    let _etcd = plane.etcd("backup");
-    let _first = plane.server(1, "192.0.2.1", "--emulated-version=1.32").await;
+    let etcd = plane.etcd("backup");
+    // Lists come from etcd, whichever version that has.
+    let flags = "--emulated-version=1.32 --feature-gates=ConsistentListFromCache=false";
+    let first = plane.server(1, "192.0.2.1", flags).await;
     view.until(&mut updates, |view| view.has_services(["kubernetes", "old"]) && view.ranges.is_empty()).await;
+
+    // From here on the API server is not restarted, so its cache keeps what each restore undoes.
+    let mut scene = Restores { plane: &plane, server: &first, updates, view };
+    let is_told = |state: &ApiState| state.warnings.iter().any(|warning| warning.message.contains("restore"));
+
+    // The agent's connection stays up.
+    scene.diverge(&etcd, "backup", "n1").await;
+    drop(etcd);
+    let etcd = plane.etcd("before-n1");
+    scene.until_undone("n1").await;
+    state_when(&api, is_told).await;
+    scene.write(2 * REVISIONS_LOST).await;
+    state_when(&api, |state| !is_told(state)).await;
+
+    // The agent is away until the lost revisions have been used again.
+    scene.diverge(&etcd, "before-n1", "n2").await;
+    let token = fs::read_to_string(plane.path("a/token")).unwrap();
+    plane.write("a/token", "expired");
+    state_when(&api, |state| state.path.is_err()).await;
+    drop(etcd);
+    let _etcd = plane.etcd("before-n2");
+    scene.write(2 * REVISIONS_LOST).await;
+    plane.write("a/token", &token);
+    scene.until_undone("n2").await;
+}
+
+/// More than an idle API server writes within a test's patience.
+const REVISIONS_LOST: usize = 50;
+
+struct Restores<'a> {
+    plane: &'a ControlPlane,
+    server: &'a Server,
+    updates: mpsc::Receiver<Update>,
+    view: View,
+}
+
+impl Restores<'_> {
+    /// Backs etcd up. Then the agent sees a Node deleted, and a Node and a Service created.
+    async fn diverge(&mut self, etcd: &Process, data: &str, node: &str) {
+        etcd.signal(Signal::SIGSTOP);
+        run(Command::new("cp")
+            .arg("-a")
+            .arg(self.plane.path(data))
+            .arg(self.plane.path(&format!("before-{node}"))))
+        .unwrap();
+        etcd.signal(Signal::SIGCONT);
+
+        let ghost = format!("ghost-{node}");
+        self.write(REVISIONS_LOST).await;
+        self.server.delete(&format!("/api/v1/nodes/{node}")).await;
+        self.server.add_node(&ghost).await;
+        self.server.add_service(&ghost).await;
+        let has_diverged = |view: &View| view.nodes.contains(&ghost) && view.services.contains(&ghost);
+        self.view.until(&mut self.updates, has_diverged).await;
+    }
+
+    async fn until_undone(&mut self, node: &str) {
+        let is_undone = |view: &View| {
+            view.nodes.contains(node)
+                && view.nodes.len() == NODES + 2
+                && view.has_services(["kubernetes", "old"])
+        };
+        self.view.until(&mut self.updates, is_undone).await;
+    }
+
+    /// Moves etcd's revision on, with objects that no agent watches.
+    async fn write(&self, revisions: usize) {
+        let (path, filler) =
+            ("/api/v1/namespaces/default/configmaps", json!({"metadata": {"generateName": "filler-"}}));
+        for _ in 0..revisions {
+            eventually("etcd takes writes", async || {
+                self.server.call("POST", path, filler.clone()).await.ok()
+            })
+            .await;
+        }
+    }
 }

@@ -1,0 +1,90 @@
+//! Lists collections, and follows their changes.
+
+mod collection;
+mod follower;
+mod list;
+mod resync;
+
+use bootlace_model::objects::{Change, Update};
+use tokio::sync::mpsc;
+
+pub use self::collection::{Collection, Freshness};
+pub use self::follower::follow;
+pub use self::list::list;
+use crate::api::Api;
+use crate::convert::{PodRole, TRUSTED_NAMESPACE};
+
+const QUEUE: usize = 256;
+
+impl Api {
+    /// Follows everything that an agent acts on, until the receiver is dropped. `freshness` is that of the
+    /// Services and their slices. What policy and routes go by is always current.
+    pub fn watch(&self, freshness: Freshness) -> mpsc::Receiver<Update> {
+        let (sender, receiver) = mpsc::channel(QUEUE);
+        let services = Collection { freshness, ..Collection::services() };
+        let slices = Collection { freshness, ..Collection::slices() };
+        tokio::spawn(mirror(self, Collection::nodes(), &sender, Update::Nodes));
+        tokio::spawn(mirror(self, services, &sender, Update::Services));
+        tokio::spawn(mirror(self, slices, &sender, Update::Slices));
+        tokio::spawn(mirror_pods(self.clone(), sender.clone()));
+        tokio::spawn(mirror(self, Collection::kubeadm_config(), &sender, Update::KubeadmConfig));
+        tokio::spawn(mirror(self, Collection::namespaces(), &sender, Update::Namespaces));
+        tokio::spawn(mirror(self, Collection::policies(), &sender, Update::Policies));
+        tokio::spawn(mirror(self, Collection::service_ranges(), &sender, Update::ServiceRanges));
+        receiver
+    }
+}
+
+/// For a receiver that keeps a copy and acts on it, so that an error in the copy must not last.
+fn mirror<T, U>(
+    api: &Api,
+    collection: Collection<T>,
+    out: &mpsc::Sender<U>,
+    wrap: fn(Change<T>) -> U,
+) -> impl Future<Output = ()> + use<T, U> {
+    follow(api.clone(), Collection { resyncs: true, ..collection }, out.clone(), wrap)
+}
+
+/// One watch serves both roles. The controller manager's labels differ by distribution, so no selector finds it.
+async fn mirror_pods(api: Api, out: mpsc::Sender<Update>) {
+    let (sender, mut changes) = mpsc::channel(QUEUE);
+    let forward = async {
+        while let Some(change) = changes.recv().await {
+            for update in by_role(change) {
+                let _ = out.send(update).await;
+            }
+        }
+    };
+    tokio::select! {
+        () = mirror(&api, Collection::pods(), &sender, |change| change) => {}
+        () = forward => {}
+        () = out.closed() => {}
+    }
+}
+
+fn by_role(change: Change<PodRole>) -> Vec<Update> {
+    match change {
+        Change::Applied(name, PodRole::Networked(pod)) => vec![Update::Pods(Change::Applied(name, pod))],
+        Change::Applied(name, PodRole::ControllerManager(ranges)) => {
+            vec![Update::ControllerManagers(Change::Applied(name, ranges))]
+        }
+        Change::Deleted(name) if &*name.namespace == TRUSTED_NAMESPACE => {
+            vec![
+                Update::ControllerManagers(Change::Deleted(name.clone())),
+                Update::Pods(Change::Deleted(name)),
+            ]
+        }
+        Change::Deleted(name) => vec![Update::Pods(Change::Deleted(name))],
+        Change::Listed(all) => {
+            let (mut managers, mut pods) = (Vec::new(), Vec::with_capacity(all.len()));
+            for (name, role) in all {
+                match role {
+                    PodRole::Networked(pod) => pods.push((name, pod)),
+                    PodRole::ControllerManager(ranges) => managers.push((name, ranges)),
+                }
+            }
+            // First, so that an agent that has all its lists has the ranges too.
+            vec![Update::ControllerManagers(Change::Listed(managers)), Update::Pods(Change::Listed(pods))]
+        }
+    }
+}
