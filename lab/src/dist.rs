@@ -64,10 +64,11 @@ impl fmt::Display for ImageName {
 /// Logs in as `skopeo login` or `docker login` has. Only a registry on loopback may do without verified TLS.
 pub fn push(archive: &Path, name: &ImageName) -> Result<()> {
     let skopeo =
-        tools::find("skopeo").ok().context("pushing needs skopeo: install the package of that name")?;
+        tools::find("skopeo").ok().context("pushing needs skopeo: run `cargo xtask setup --for image`")?;
     let is_local = matches!(name.repository.split([':', '/']).next(), Some("localhost" | "127.0.0.1"));
     let mut copy = Command::new(skopeo);
-    copy.args(["copy", "--quiet", &format!("--dest-tls-verify={}", !is_local)]);
+    // The policy says which signatures a source must have, and the source is our own archive.
+    copy.args(["--insecure-policy", "copy", "--quiet", &format!("--dest-tls-verify={}", !is_local)]);
     copy.arg(format!("oci-archive:{}", archive.display())).arg(format!("docker://{name}")).read().map(drop)
 }
 

@@ -89,7 +89,13 @@ impl Machine<'_> {
         let mut programs = tools::for_machines(&self.lab.spec.kubernetes)?;
         programs.push(("lab-helper".into(), self.lab.helper()));
         let bpffs = self.lab.spec.layout.mounts_bpffs();
-        let hardware = Hardware { hostname: self.name.clone(), cgroups: self.cgroups()?, programs, bpffs };
+        let hardware = Hardware {
+            hostname: self.name.clone(),
+            cgroups: self.cgroups()?,
+            programs,
+            packages: tools::UNPACKED.into(),
+            bpffs,
+        };
         hardware.cgroups.iter().try_for_each(Cgroup::create)?;
         fs::write(dir.join(init::HARDWARE), serde_json::to_vec(&hardware)?)?;
 

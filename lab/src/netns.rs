@@ -83,6 +83,7 @@ impl Netns {
         command.arg(format!("--net={}", self.path.display())).arg("--").arg(program);
         // No proxy of the host's can be reached from the lab.
         command.env("NO_PROXY", "*").env("no_proxy", "*");
+        command.env("PATH", crate::tools::path());
         command
     }
 

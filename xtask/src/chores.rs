@@ -3,31 +3,37 @@
 use std::fs;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bootlace_lab::artifacts::{self, IMAGE, PREBUILT, Product, cargo};
 use bootlace_lab::dist::{self, Dist, ImageName};
-use bootlace_lab::{Run, product, tools};
+use bootlace_lab::tools::{self, Missing, Task};
+use bootlace_lab::{Run, product};
+use clap::ValueEnum;
 
 use crate::{guest, linters, reference, root};
 
 const THREADS: &str = "RUST_TEST_THREADS";
 
-pub fn setup(kubernetes: &str) -> Result<()> {
-    let packages = [tools::missing_for_build(), tools::missing_for_lab(), guest::missing_packages()].concat();
-    let has_kubernetes = tools::has_kubernetes(kubernetes);
-    if packages.is_empty() && has_kubernetes {
+pub fn setup(tasks: &[Task], kubernetes: &str) -> Result<()> {
+    let missing = Missing::for_tasks(tasks);
+    let packages = missing.packages();
+    let lacks_kubernetes =
+        tasks.iter().any(|task| task.needs_kubernetes()) && !tools::has_kubernetes(kubernetes);
+    if packages.is_empty() && !lacks_kubernetes {
         return Ok(());
     }
     if !root::is_root() {
-        let missing =
-            packages.into_iter().chain((!has_kubernetes).then(|| format!("Kubernetes {kubernetes}, Helm")));
-        eprintln!("Missing: {}. Installing them needs sudo.", missing.collect::<Vec<_>>().join(", "));
-        return root::myself()?.args(["setup", "--kubernetes", kubernetes]).show();
+        let release = format!("Kubernetes {kubernetes}, Helm");
+        let names = Vec::from_iter(packages.into_iter().chain(lacks_kubernetes.then_some(release.as_str())));
+        eprintln!("Missing: {}. Fetching them needs sudo.", names.join(", "));
+        let tasks =
+            tasks.iter().filter_map(Task::to_possible_value).map(|task| format!("--for={}", task.get_name()));
+        return root::myself()?.args(["setup", "--kubernetes", kubernetes]).args(tasks).show();
     }
     if !packages.is_empty() {
-        tools::install_packages(&packages)?;
+        missing.fetch()?;
     }
-    if has_kubernetes { Ok(()) } else { tools::install_kubernetes(kubernetes) }
+    if lacks_kubernetes { tools::install_kubernetes(kubernetes) } else { Ok(()) }
 }
 
 pub fn image(profile: &str, push: Option<&ImageName>) -> Result<()> {
@@ -48,8 +54,8 @@ pub fn dist(profile: &str, image: &ImageName) -> Result<()> {
 }
 
 pub fn test(args: &[String]) -> Result<()> {
-    setup(tools::KUBERNETES)?;
-    setup(tools::OLDEST_KUBERNETES)?;
+    setup(if args.is_empty() { &[Task::Test, Task::Guest] } else { &[Task::Test] }, tools::KUBERNETES)?;
+    setup(&[Task::Test], tools::OLDEST_KUBERNETES)?;
     Product::layout_drill()?;
     let mut test = cargo_test()?;
     if !args.iter().any(|arg| arg == "-p" || arg.starts_with("--package")) {
@@ -63,7 +69,7 @@ pub fn test(args: &[String]) -> Result<()> {
 }
 
 pub fn soak(minutes: u32, seed: u64) -> Result<()> {
-    setup(tools::KUBERNETES)?;
+    setup(&[Task::Lab], tools::KUBERNETES)?;
     cargo_test()?
         .args(["--workspace", "--test", "e2e", "soak::", "--", "--ignored", "--nocapture"])
         // After several outages of its API server, a kubelet waits over a minute before it watches again.
@@ -77,10 +83,13 @@ fn cargo_test() -> Result<Command> {
     artifacts::helper()?;
     Product::build("dev")?;
     let mut test = cargo();
-    if !root::is_root() {
+    let runner = if root::is_root() {
+        root::with_tools()
+    } else {
         eprintln!("The tests make namespaces and load eBPF programs, so they run under sudo.");
-        test.args(["--config", &format!("target.'cfg(all())'.runner={}", serde_json::json!(root::sudo()))]);
-    }
+        root::sudo()
+    };
+    test.args(["--config", &format!("target.'cfg(all())'.runner={}", serde_json::json!(runner))]);
     // The longest tests mostly wait, so one more than there are cores keeps those busy.
     if std::env::var_os(THREADS).is_none() {
         test.env(THREADS, (std::thread::available_parallelism()?.get() + 1).to_string());
@@ -90,13 +99,13 @@ fn cargo_test() -> Result<Command> {
 }
 
 pub fn guest(filter: Option<&str>) -> Result<()> {
-    setup(tools::KUBERNETES)?;
+    setup(&[Task::Guest], tools::KUBERNETES)?;
     guest::test(filter)
 }
 
 /// The quick ones come first.
 pub fn lint() -> Result<()> {
-    setup(tools::KUBERNETES)?;
+    setup(&[Task::Lint], tools::KUBERNETES)?;
     cargo().args(["fmt", "--all", "--check"]).show()?;
 
     let mut clang_format = Command::new(format!("clang-format{}", tools::clang_suffix()));
@@ -126,12 +135,8 @@ pub fn lint() -> Result<()> {
     cargo().args(["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"]).show()
 }
 
-/// Biome and `tsc`. Nothing else needs Node.js, so `setup` leaves it out.
+/// Biome and `tsc`.
 fn lint_page() -> Result<()> {
-    if tools::find("npm").is_err() {
-        ensure!(root::is_root(), "linting the web page needs Node.js: run `sudo apt-get install npm`");
-        tools::install_packages(&["npm".into()])?;
-    }
     let web = artifacts::workspace().join("crates/flows/web");
     let npm = |args: &[&str]| Command::new("npm").args(args).current_dir(&web).show();
     npm(&["ci", "--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline"])?;

@@ -31,11 +31,6 @@ const REQUIRED: [&str; 4] = [
 /// Only a guest that hangs meets this limit.
 const SECONDS: &str = "600";
 
-pub fn missing_packages() -> Vec<String> {
-    let programs = [(QEMU, "qemu-system-x86"), ("wg", "wireguard-tools")].into_iter();
-    programs.filter(|(program, _)| tools::find(program).is_err()).map(|(_, package)| package.into()).collect()
-}
-
 pub fn test(filter: Option<&str>) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the tests on Linux 6.1 were not run: they need an amd64 machine");
     let dir = artifacts::target_dir().join("guest");

@@ -7,7 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use bootlace_lab::artifacts::{self, PREBUILT, Product};
-use bootlace_lab::{Lab, Run, Spec, tools};
+use bootlace_lab::tools::{self, Task};
+use bootlace_lab::{Lab, Run, Spec};
 use clap::Subcommand;
 
 use crate::{chores, root};
@@ -125,7 +126,7 @@ impl Action {
         let last_profile = artifacts::target_dir().join("lab/installed-profile");
         match self {
             Self::Up(spec) => {
-                chores::setup(&spec.kubernetes)?;
+                chores::setup(&[Task::Lab], &spec.kubernetes)?;
                 artifacts::helper()?;
             }
             Self::Install { profile, .. } => {
@@ -146,7 +147,7 @@ impl Passed {
 
 pub fn demo() -> Result<()> {
     if env::var_os(PREBUILT).is_none() {
-        chores::setup(tools::KUBERNETES)?;
+        chores::setup(&[Task::Demo], tools::KUBERNETES)?;
         eprintln!("Building Bootlace and its image");
         artifacts::helper()?;
         let profile = Action::Install { profile: "dev".into(), args: Vec::new() }.prepare()?;

@@ -63,8 +63,11 @@ enum Task {
     },
     /// Writes docs/values.md and docs/commands.md, from the chart and from `bootlace --help`.
     Docs,
-    /// Installs what the build and the lab need. The tasks that boot a lab or lint do this by themselves.
+    /// Fetches what the build and the lab need. The tasks that boot a lab or lint do this by themselves.
     Setup {
+        /// Only what these tasks need.
+        #[arg(long = "for", value_name = "TASK", value_delimiter = ',', default_value = "test,guest")]
+        tasks: Vec<tools::Task>,
         /// The minor version of Kubernetes.
         #[arg(long, default_value = tools::KUBERNETES)]
         kubernetes: String,
@@ -85,7 +88,7 @@ impl Task {
             Self::Image { profile, push } => chores::image(&profile, push.as_ref()),
             Self::Dist { profile, image } => chores::dist(&profile, &image),
             Self::Docs => reference::write(),
-            Self::Setup { kubernetes } => chores::setup(&kubernetes),
+            Self::Setup { tasks, kubernetes } => chores::setup(&tasks, &kubernetes),
             Self::Lab(args) => args.run(),
         }
     }

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use bootlace_lab::artifacts::PREBUILT;
+use bootlace_lab::tools;
 
 pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
@@ -13,13 +14,17 @@ pub fn is_root() -> bool {
 
 /// The words to put before a program so that it runs as root, with the variables that the lab reads.
 pub fn sudo() -> Vec<String> {
-    let path = format!("PATH={}:/usr/local/sbin:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default());
     let kept = format!(
         "--preserve-env={PREBUILT},BOOTLACE_LAB,BOOTLACE_LAB_PATIENCE,BOOTLACE_CHECK,BOOTLACE_SEED,\
          BOOTLACE_SOAK_MINUTES,CARGO_TARGET_DIR,CARGO_MANIFEST_DIR,RUST_BACKTRACE,RUST_TEST_THREADS,CI,\
          http_proxy,https_proxy,no_proxy,HTTP_PROXY,HTTPS_PROXY,NO_PROXY"
     );
-    vec!["sudo".into(), kept, "env".into(), path]
+    [vec!["sudo".into(), kept], with_tools()].concat()
+}
+
+/// The words to put before a program so that it has the lab's tools on its `PATH`.
+pub fn with_tools() -> Vec<String> {
+    vec!["env".into(), format!("PATH={}", tools::path().display())]
 }
 
 /// This program, to run as root.

@@ -44,6 +44,8 @@ pub struct Hardware {
     pub cgroups: Vec<Cgroup>,
     /// Programs of the host to put on the machine's `PATH`, by name.
     pub programs: Vec<(String, PathBuf)>,
+    /// Packages that the host has only unpacked. The machine sees them as installed.
+    pub packages: PathBuf,
     pub bpffs: bool,
 }
 
@@ -85,7 +87,7 @@ pub fn run(machine: &Path) -> Result<()> {
 
     propagate(MsFlags::MS_PRIVATE)?;
     mount_kernel(&hardware)?;
-    mount_disk(&machine.join(DISK))?;
+    mount_disk(&machine.join(DISK), &hardware.packages)?;
     propagate(MsFlags::MS_SHARED)?;
 
     sockets::serve(machine)?;
@@ -150,12 +152,18 @@ fn mount_cgroups(cgroups: &[Cgroup]) -> Result<()> {
     Ok(())
 }
 
-fn mount_disk(disk: &Path) -> Result<()> {
+fn mount_disk(disk: &Path, packages: &Path) -> Result<()> {
+    let unpacked = |dir| Some(packages.join(dir)).filter(|dir| dir.exists());
+    if let Some(usr) = unpacked("usr") {
+        mount_new("overlay", "/usr", &format!("lowerdir={}:/usr", usr.display()))?;
+    }
     let (upper, work) = (disk.join("etc"), disk.join("etc-work"));
     let first_boot = !work.exists();
     fs::create_dir_all(&upper)?;
     fs::create_dir_all(&work)?;
-    let layers = format!("lowerdir=/etc,upperdir={},workdir={},index=off", upper.display(), work.display());
+    let lower = unpacked("etc").map_or("/etc".into(), |etc| format!("{}:/etc", etc.display()));
+    let layers =
+        format!("lowerdir={lower},upperdir={},workdir={},index=off", upper.display(), work.display());
     mount_new("overlay", "/etc", &layers)?;
     if first_boot {
         // If the host is a Kubernetes node itself, its files must not show through. Only the overlay changes.

@@ -167,7 +167,9 @@ fn a_pushed_image_is_in_the_registry() -> Result<()> {
 
     // The config names the layer by the digest of its contents, and the registry has checked each blob's.
     let config_of = |image: String| {
-        Command::new("skopeo").args(["inspect", "--tls-verify=false", "--config", "--raw", &image]).read()
+        Command::new(tools::find("skopeo")?)
+            .args(["inspect", "--tls-verify=false", "--config", "--raw", &image])
+            .read()
     };
     let pulled = config_of(format!("docker://{name}"))?;
     ensure!(

@@ -209,8 +209,8 @@ mod tests {
         for page in [page(), encode(&Report::default(), &Figures::default())] {
             let mut file = tempfile::tempfile().unwrap();
             file.write_all(page.as_bytes()).and_then(|()| file.rewind()).unwrap();
-            let said = Command::new("promtool").args(["check", "metrics"]).stdin(file).output();
-            let said = said.expect("promtool is not installed: run `cargo xtask setup`");
+            let promtool = bootlace_lab::tools::find("promtool").unwrap();
+            let said = Command::new(promtool).args(["check", "metrics"]).stdin(file).output().unwrap();
             assert!(said.status.success(), "{}\n{page}", String::from_utf8_lossy(&said.stderr));
         }
     }

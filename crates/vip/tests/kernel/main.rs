@@ -319,8 +319,7 @@ fn elects_with_keepalived(scene: Scene) {
 }
 
 fn keepalived(scene: &Scene, priority: u8) -> Process {
-    let installed = std::process::Command::new("keepalived").arg("--version").output();
-    installed.expect("this test needs keepalived: apt-get install keepalived");
+    let program = bootlace_lab::tools::find("keepalived").unwrap();
     let Host { address, vip, directory, .. } = &scene.high;
     let unicast =
         format!("unicast_ttl 255\n unicast_src_ip {address}\n unicast_peer {{\n {}\n }}", scene.low.address);
@@ -332,7 +331,7 @@ fn keepalived(scene: &Scene, priority: u8) -> Process {
     let path = |name| directory.path().join(name);
     std::fs::write(path("keepalived.conf"), config).unwrap();
     scene.high.spawn(|command| {
-        command.args(["keepalived", "--dont-fork", "--vrrp", "--log-console", "--log-detail", "--no-syslog"]);
+        command.arg(program).args(["--dont-fork", "--vrrp", "--log-console", "--log-detail", "--no-syslog"]);
         command.arg("--use-file").arg(path("keepalived.conf"));
         command.arg("--pid").arg(path("main.pid")).arg("--vrrp_pid").arg(path("vrrp.pid"));
     })

@@ -1,13 +1,14 @@
-//! Finding and installing the programs that the lab and the build need.
+//! Releases of Kubernetes, and Helm.
 
-use std::env::{self, consts};
+use std::env::consts;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
+use super::{HOME, apt, find};
 use crate::Run;
 use crate::image::{architecture, sha256};
 
@@ -15,47 +16,10 @@ use crate::image::{architecture, sha256};
 pub const KUBERNETES: &str = "1.34";
 /// The oldest version that Bootlace supports.
 pub const OLDEST_KUBERNETES: &str = "1.25";
-/// Downloaded programs and running labs. Nodes see this directory, unlike `/var/lib` and `/opt`.
-pub(crate) const HOME: &str = "/var/cache/bootlace-lab";
-pub(crate) const CNI_PLUGINS: &str = "/usr/lib/cni";
 
 const HELM: &str = "v3.19.0";
-const KUBERNETES_PROGRAMS: [&str; 6] =
+pub(super) const KUBERNETES_PROGRAMS: [&str; 6] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy", "kubectl"];
-
-/// Programs that a lab runs, each with its Debian package.
-const PROGRAMS: [(&str, &str); 11] = [
-    ("containerd", "containerd"),
-    ("ctr", "containerd"),
-    ("runc", "runc"),
-    ("etcd", "etcd-server"),
-    ("ip", "iproute2"),
-    ("nft", "nftables"),
-    ("iptables", "iptables"),
-    ("conntrack", "conntrack"),
-    ("ethtool", "ethtool"),
-    ("promtool", "prometheus"),
-    ("chromium", "chromium"),
-];
-
-/// Packages that are not known by a program's name. The last ones are the peers that tests run against.
-const PACKAGES: [&str; 7] = [
-    "busybox-static",
-    "containernetworking-plugins",
-    "skopeo",
-    "docker-registry",
-    "dnsmasq-base",
-    "keepalived",
-    "wireguard-go",
-];
-
-/// Looks on `PATH`, and where only root's `PATH` leads.
-pub fn find(program: &str) -> Result<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::split_paths(&path).chain(["/usr/local/sbin", "/usr/sbin", "/sbin"].map(PathBuf::from));
-    let found = dirs.map(|dir| dir.join(program)).find(|file| file.is_file());
-    found.with_context(|| format!("{program} is not installed: run `cargo xtask setup`"))
-}
 
 /// One of the programs of a Kubernetes release, or `helm`.
 pub fn kubernetes(version: &str, program: &str) -> Result<PathBuf> {
@@ -69,50 +33,8 @@ pub fn kubernetes(version: &str, program: &str) -> Result<PathBuf> {
     }
 }
 
-/// What goes on a machine's `PATH`.
-pub(crate) fn for_machines(version: &str) -> Result<Vec<(String, PathBuf)>> {
-    let system = PROGRAMS.iter().take(4).map(|&(name, _)| (name, find(name)));
-    let release = KUBERNETES_PROGRAMS.iter().map(|&name| (name, kubernetes(version, name)));
-    system.chain(release).map(|(name, path)| Ok((name.to_owned(), path?))).collect()
-}
-
-/// The Debian packages that a lab still needs.
-pub fn missing_for_lab() -> Vec<String> {
-    let programs = PROGRAMS.iter().filter(|(program, _)| find(program).is_err()).map(|&(_, package)| package);
-    let mut missing: Vec<_> = programs.chain(not_installed(&PACKAGES)).map(String::from).collect();
-    missing.dedup();
-    missing
-}
-
-/// The oldest that the build accepts. Each version's code can meet other objections from the verifier.
-pub(crate) const OLDEST_CLANG: &str = "clang-14";
-
-/// The Debian packages that building and linting the eBPF programs still need.
-pub fn missing_for_build() -> Vec<String> {
-    let clang = match clang_suffix() {
-        "" => &["clang", "libclang-dev", "clang-format"][..],
-        _ => &["clang-19", "libclang1-19", "clang-format-19", OLDEST_CLANG],
-    };
-    not_installed(clang).chain(not_installed(&["libbpf-dev"])).map(String::from).collect()
-}
-
-/// Debian 12's default clang is the oldest that will do. The benchmark's figures are from 19.
-pub fn clang_suffix() -> &'static str {
-    let release = fs::read_to_string("/etc/os-release").unwrap_or_default();
-    if release.contains("VERSION_CODENAME=bookworm") { "-19" } else { "" }
-}
-
 pub fn has_kubernetes(version: &str) -> bool {
     KUBERNETES_PROGRAMS.iter().chain(&["helm"]).all(|program| kubernetes(version, program).is_ok())
-}
-
-pub fn install_packages(packages: &[String]) -> Result<()> {
-    eprintln!("Installing with apt-get: {}", packages.join(" "));
-    find("apt-get").ok().context("this is not Debian or Ubuntu: install their equivalents yourself")?;
-    Command::new("apt-get").args(["update", "-qq"]).read()?;
-    let mut install = Command::new("apt-get");
-    install.args(["install", "-y", "-qq", "--no-install-recommends"]).args(packages);
-    install.env("DEBIAN_FRONTEND", "noninteractive").read().map(drop)
 }
 
 /// Installs a Kubernetes release and Helm, with micromamba if there is one, else from their makers.
@@ -132,7 +54,8 @@ pub fn install_kubernetes(version: &str) -> Result<()> {
         dir.display()
     );
     if find("curl").is_err() {
-        install_packages(&["curl".into(), "ca-certificates".into()])?;
+        apt::update()?;
+        apt::install(&["curl", "ca-certificates"])?;
     }
     let (bin, platform) = (dir.join("bin"), format!("{}-{}", consts::OS, architecture()));
     fs::create_dir_all(&bin)?;
@@ -172,16 +95,6 @@ fn download_dir(version: &str) -> PathBuf {
 fn is_on_path(version: &str) -> bool {
     let reported = find("kubelet").and_then(|kubelet| Command::new(kubelet).arg("--version").read());
     reported.is_ok_and(|reported| reported.contains(&format!(" v{version}.")))
-}
-
-fn not_installed<'a>(packages: &[&'a str]) -> impl Iterator<Item = &'a str> {
-    packages.iter().copied().filter(|package| {
-        // Without dpkg there is no telling, and a missing file will name itself later.
-        let query = Command::new("dpkg-query")
-            .args(["--show", "--showformat=${db:Status-Status}", package])
-            .outcome();
-        query.is_ok_and(|query| !query.stdout.starts_with("installed"))
-    })
 }
 
 #[cfg(test)]
