@@ -95,8 +95,6 @@ fn receipt(tool: &Tool) -> PathBuf {
 mod tests {
     use std::process::Command;
 
-    use clap::ValueEnum;
-
     use super::*;
     use crate::Run;
 
@@ -113,7 +111,7 @@ mod tests {
     /// knows their files.
     #[test]
     fn nothing_that_would_be_installed_ships_a_service() -> Result<()> {
-        let all = Missing::everything(Task::value_variants());
+        let all = Missing::everything(&[Task::Test, Task::Guest]);
         let (libraries, mut relations) = (apt::libraries(&all.to_unpack())?, all.to_install());
         relations.extend(libraries.values().flatten().map(String::as_str));
         let no_archives = tempfile::tempdir()?;
