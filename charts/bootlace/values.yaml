@@ -36,7 +36,8 @@ MTU: 0
 # The Service ranges, for clusters without the ServiceCIDR API, such as [10.43.0.0/16].
 serviceCIDR: []
 externalIPs:
-  # If not empty, a Service's externalIPs are served only inside these ranges.
+  # Pods and nodes reach a Service's external IP only if it is a node's address, in loadBalancer.pools or in these
+  # ranges. Packets from the network are served for any external IP, or, if this is not empty, only in these ranges.
   allowedCIDRs: []
 socketLB:
   # Leave pods' sockets alone, so that a mesh's sidecar sees the Service's address.

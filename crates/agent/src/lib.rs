@@ -50,6 +50,7 @@ pub struct Identity {
 pub async fn run(host: Host, identity: Identity, settings: Settings) -> anyhow::Result<()> {
     let started_at = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
     let _only_agent = files::lock(Path::new(RUN_DIR))?;
+    serve::connections::raise_descriptor_limit().context("raising the limit of open files")?;
     let api = Api::start(ApiOptions {
         hint_host: settings.k8s_service_host.clone(),
         hint_port: settings.k8s_service_port,

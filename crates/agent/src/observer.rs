@@ -12,11 +12,12 @@ use bootlace_flows::server::{self, Gate};
 use bootlace_flows::{Batch, Metrics, Recorder, Store, async_trait};
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Hubble;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::serve::http::{SharedBody, listen, respond, serve};
+use crate::serve::connections::{Slot, Stage, accept};
+use crate::serve::http::{BACKLOG, SharedBody, listen, respond, serve};
 
 /// About two ringfuls.
 const BATCH_BACKLOG: usize = 16;
@@ -40,7 +41,7 @@ pub fn start(node: &str, settings: &Hubble, api: Api) -> io::Result<Observer> {
     }
     let (metrics, problems) = Metrics::new(settings);
     let store = Store::new(node, settings.event_buffer_capacity as usize, metrics);
-    let gate = Reviewer { api, node: node.into(), next_turn: Mutex::new(Instant::now()) };
+    let reviewer = Reviewer { api, node: node.into(), next_turn: Mutex::new(Instant::now()) };
     let ((batches, inbox), (warn, warnings)) = (mpsc::channel(BATCH_BACKLOG), watch::channel(problems));
     let (runtime, settings) =
         (tokio::runtime::Builder::new_current_thread().enable_all().build()?, settings.clone());
@@ -48,7 +49,7 @@ pub fn start(node: &str, settings: &Hubble, api: Api) -> io::Result<Observer> {
         if !settings.metrics.enabled.is_empty() {
             tokio::spawn(serve_metrics(settings.metrics.port, store.clone(), warn.clone()));
         }
-        tokio::spawn(serve_flows(settings.port, store.clone(), gate, warn));
+        tokio::spawn(serve_flows(settings.port, store.clone(), reviewer, warn));
         record(inbox, Recorder::new(store)).await;
     };
     std::thread::Builder::new().name("observer".into()).spawn(move || runtime.block_on(work))?;
@@ -63,12 +64,21 @@ async fn record(mut inbox: mpsc::Receiver<Batch>, mut recorder: Recorder) {
     }
 }
 
-async fn serve_flows(port: u16, store: Arc<Store>, gate: Reviewer, warn: watch::Sender<Vec<Problem>>) {
+async fn serve_flows(port: u16, store: Arc<Store>, reviewer: Reviewer, warn: watch::Sender<Vec<Problem>>) {
     let bind = || {
-        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
-        listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        // Connections inherit it.
+        socket.set_nodelay(true)?;
+        socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
+        socket.listen(BACKLOG.into())
     };
-    server::serve(open("hubble.port", port, bind, warn).await, store, Arc::new(gate)).await;
+    let reviewer = Arc::new(reviewer);
+    let converse = |stream, slot| {
+        let gate = Arc::new(Reader { reviewer: reviewer.clone(), slot });
+        server::serve_connection(stream, store.clone(), gate, server::LEASE)
+    };
+    accept(open("hubble.port", port, bind, warn).await, converse).await;
 }
 
 async fn serve_metrics(port: u16, store: Arc<Store>, warn: watch::Sender<Vec<Problem>>) {
@@ -112,15 +122,28 @@ async fn open(
     }
 }
 
+/// One connection to the flows' port.
+struct Reader {
+    reviewer: Arc<Reviewer>,
+    slot: Slot,
+}
+
+#[async_trait]
+impl Gate for Reader {
+    async fn admit(&self, token: &str) -> Result<(), Status> {
+        self.slot.advance(Stage::Requested);
+        self.reviewer.review(token).await.inspect(|()| self.slot.advance(Stage::Authorized))
+    }
+}
+
 struct Reviewer {
     api: Api,
     node: String,
     next_turn: Mutex<Instant>,
 }
 
-#[async_trait]
-impl Gate for Reviewer {
-    async fn admit(&self, token: &str) -> Result<(), Status> {
+impl Reviewer {
+    async fn review(&self, token: &str) -> Result<(), Status> {
         let mut turn = self.next_turn.lock().await;
         sleep_until(*turn).await;
         *turn = Instant::now() + BETWEEN_REVIEWS;

@@ -1,7 +1,7 @@
 //! The agent's handle on whichever API server works at the moment.
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -34,6 +34,8 @@ pub struct ApiState {
     pub path: Result<ApiPath, Problem>,
     /// An API server's own address, never loopback. It stays known through an outage.
     pub server: Option<IpAddr>,
+    /// Every address by which this agent or the kubelet was set to reach the API during this run.
+    pub addresses: BTreeSet<SocketAddr>,
     pub warnings: Vec<Problem>,
     /// How often the way in use has changed to another.
     pub failovers: u64,
@@ -58,8 +60,13 @@ impl Api {
     /// Like [`Self::start`], looking only in the given places.
     pub fn start_in(options: ApiOptions, places: Places) -> anyhow::Result<Self> {
         let account = Account::open(options.service_account_dir.clone())?;
-        let state =
-            ApiState { path: Err(discovery::searching()), server: None, warnings: vec![], failovers: 0 };
+        let state = ApiState {
+            path: Err(discovery::searching()),
+            server: None,
+            addresses: BTreeSet::new(),
+            warnings: vec![],
+            failovers: 0,
+        };
         let api = Self {
             link: watch::Sender::new(None),
             state: watch::Sender::new(state),

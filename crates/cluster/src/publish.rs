@@ -18,7 +18,7 @@ use crate::{
 /// What an Event is about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Subject {
-    /// `Node`, `Service` or `NetworkPolicy`.
+    /// `Node`, `Pod`, `Service` or `NetworkPolicy`.
     pub kind: &'static str,
     pub name: Name,
     pub uid: Box<str>,

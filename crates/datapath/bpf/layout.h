@@ -142,6 +142,9 @@ struct frontend_key {
 #define FRONTEND_RESTRICTED 0x2
 // The Service has backends, though perhaps none that outside clients may use through this node.
 #define FRONTEND_SERVED_ELSEWHERE 0x4
+// Clients of the other scope pass as if there were no frontend.
+#define FRONTEND_INSIDE_ONLY  0x8
+#define FRONTEND_OUTSIDE_ONLY 0x10
 
 struct frontend {
     // By scope.

@@ -15,7 +15,7 @@ struct service {
 
 INLINE bool load_service(struct service *service, enum scope scope) {
     const struct frontend *frontend = bpf_map_lookup_elem(&frontends, &service->key);
-    if (!frontend)
+    if (!frontend || frontend->flags & (scope == SCOPE_INSIDE ? FRONTEND_OUTSIDE_ONLY : FRONTEND_INSIDE_ONLY))
         return false;
     bool outside = scope == SCOPE_OUTSIDE && frontend->flags & FRONTEND_SPLIT;
     service->key.scope = outside ? SCOPE_OUTSIDE : SCOPE_INSIDE;
@@ -31,6 +31,9 @@ INLINE bool find_service(struct service *service, const struct address *address,
                          enum scope scope, bool on_this_node) {
     const struct address any = unspecified_like(address);
     if (!has_ports(protocol) || same_address(address, &any))
+        return false;
+    // A hostPort on loopback is for the host's sockets, not for whoever can put that address in a packet.
+    if (is_loopback(address) && !on_this_node)
         return false;
 
     service->key = (struct frontend_key){.address = *address, .port = port, .protocol = protocol};

@@ -35,6 +35,21 @@ INLINE void set_socket_peer(struct bpf_sock_addr *ctx, bool ipv6, const struct b
         words[i] = peer->address.words[i];
 }
 
+// Before Linux 6.6 this hook overwrites the address that a client in the kernel has saved, so a mount would
+// reconnect to its first backend for ever. Nothing but the port tells such a socket from others.
+INLINE bool is_dialled_by_the_kernel(__be16 port) {
+    switch (bpf_ntohs(port)) {
+    case 139:  // SMB over NetBIOS
+    case 445:  // SMB
+    case 2049: // NFS
+    case 3300: // Ceph's monitors
+    case 4420: // NVMe over TCP
+    case 6789: // Ceph's monitors, first protocol
+        return true;
+    }
+    return false;
+}
+
 INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
     const struct node *node = find_node();
     // A bound port may be in use towards the same backend, and only the packet hooks can change it.
@@ -50,6 +65,8 @@ INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
     struct service service;
     if ((loopback && !host) || !find_service(&service, &call.frontend.address, call.frontend.port,
                                              IPPROTO_TCP, SCOPE_INSIDE, loopback))
+        return ALLOW;
+    if (!loopback && is_dialled_by_the_kernel(call.frontend.port))
         return ALLOW;
     // These go by the client's address, which the socket does not have yet.
     if (service.flags & FRONTEND_RESTRICTED || (service.affinity_seconds && !host))

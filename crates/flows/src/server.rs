@@ -15,8 +15,6 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tonic::{Request, Response, Status};
 
@@ -27,13 +25,12 @@ use crate::filter::Query;
 use crate::store::Store;
 
 pub(crate) const MAX_REQUEST: usize = 64 * 1024;
-const MAX_CONNECTIONS: usize = 32;
 const MAX_CALLS_EACH: u32 = 4;
 const MAX_TOKEN: usize = 8 * 1024;
 /// How long a connection may stay without having been admitted, or without answering a ping.
 const PATIENCE: Duration = Duration::from_secs(15);
 /// A stream that follows ends after this long. The client comes back with a new token, if it still gets one.
-const LEASE: Duration = Duration::from_secs(300);
+pub const LEASE: Duration = Duration::from_secs(300);
 
 #[tonic::async_trait]
 pub trait Gate: Send + Sync + 'static {
@@ -41,22 +38,8 @@ pub trait Gate: Send + Sync + 'static {
     async fn admit(&self, token: &str) -> Result<(), Status>;
 }
 
-pub async fn serve(listener: TcpListener, store: Arc<Store>, gate: Arc<dyn Gate>) {
-    let mut connections = JoinSet::new();
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors, most likely.
-            sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        while connections.try_join_next().is_some() {}
-        if connections.len() < MAX_CONNECTIONS && stream.set_nodelay(true).is_ok() {
-            connections.spawn(serve_connection(stream, store.clone(), gate.clone(), LEASE));
-        }
-    }
-}
-
-pub(crate) async fn serve_connection(
+/// A stream that follows ends after `lease`.
+pub async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     store: Arc<Store>,
     gate: Arc<dyn Gate>,

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -93,6 +93,7 @@ pub struct Node {
     pub cluster_cidrs: Vec<IpNet>,
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
+    pub kubelet_port: Option<u16>,
     /// The label `topology.kubernetes.io/zone`.
     pub zone: Option<Box<str>>,
     /// What the node's agent has published.
@@ -199,6 +200,8 @@ pub struct NamedPort {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Service {
     pub uid: Box<str>,
+    /// In RFC 3339 and UTC, so that text order is time order.
+    pub created: Box<str>,
     pub cluster_ips: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
     pub external_ips: Vec<IpAddr>,
@@ -237,6 +240,14 @@ pub struct EndpointSlice {
     pub ports: Vec<SlicePort>,
     pub endpoints: Vec<Endpoint>,
     pub flaws: Flaws,
+}
+
+impl EndpointSlice {
+    /// Every endpoint at every port, ready or not.
+    pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
+        let at = |port| self.endpoints.iter().map(move |endpoint| SocketAddr::new(endpoint.address, port));
+        self.ports.iter().map(|port| port.port).flat_map(at)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -91,7 +91,7 @@ pub enum RoutingMode {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ExternalIps {
-    /// If not empty, a Service's `externalIPs` are served only inside these ranges.
+    /// Where `externalIPs` are served to everyone. If not empty, packets from the network are served nowhere else.
     #[serde(rename = "allowedCIDRs")]
     pub allowed_cidrs: Vec<IpNet>,
 }
@@ -265,6 +265,13 @@ impl Default for Capacities {
             fragments: 4_096,
             policy: 524_288,
         }
+    }
+}
+
+impl Capacities {
+    /// How many of the backends may belong to frontends with UDP or affinity.
+    pub fn members(&self) -> u32 {
+        self.backends.div_ceil(4)
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bootlace_model::directory::Directory;
 use bootlace_model::objects::{Change, KubeletVerdict, Name, Node, Update};
 use bootlace_model::policy::Policies;
-use bootlace_model::services::{Place, ServiceTable};
+use bootlace_model::services::ServiceTable;
 use bootlace_model::settings::Settings;
 use ipnet::IpNet;
 
@@ -35,11 +35,11 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(me: Name, settings: &Settings) -> Self {
         Self {
+            services: ServiceTable::new(me.clone(), settings),
             me,
             nodes: BTreeMap::new(),
             directory: Directory::default(),
             policies: Policies::default(),
-            services: ServiceTable::new(settings.external_ips.allowed_cidrs.clone()),
             service_ranges: BTreeMap::new(),
             controller_managers: BTreeMap::new(),
             kubeadm_config: BTreeMap::new(),
@@ -133,10 +133,8 @@ impl Cluster {
             true => node,
             false => Node { kubelet: KubeletVerdict::Silent, network_unavailable: None, ..node },
         };
-        let changed = store(change, &mut self.nodes, slim);
-        let zone = self.node().and_then(|node| node.zone.clone());
-        self.services.set_place(Place { node: self.me.name.clone(), zone });
-        changed
+        self.services.apply_node(change.clone());
+        store(change, &mut self.nodes, slim)
     }
 
     fn note<T>(&mut self, kind: &str, change: &Change<T>) {

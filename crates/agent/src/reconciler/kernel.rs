@@ -30,6 +30,7 @@ impl Kernel {
             ensure_bpffs()?;
             let programs = Programs::load(root, settings)?;
             let maps = Maps::open(root, &settings.bpf)?;
+            maps.inherit_announcements()?;
             anyhow::Ok(Self {
                 service_maps: ServiceMaps::open(&maps)?,
                 policy_maps: PolicyMaps::open(&maps)?,

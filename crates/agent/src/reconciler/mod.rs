@@ -131,7 +131,12 @@ impl Reconciler {
         let leases = Leases::load(Path::new(RUN_DIR));
         let mut cluster = Cluster::new(me, &settings);
         for lease in leases.all() {
-            cluster.services.set_host_ports(&lease.link.device, &lease.link.addresses, &lease.host_ports);
+            cluster.services.set_host_ports(
+                &lease.pod,
+                &lease.link.device,
+                &lease.link.addresses,
+                &lease.host_ports,
+            );
         }
         Ok(Self {
             encryption,
@@ -183,11 +188,15 @@ impl Reconciler {
             }
             Event::Api(state) => {
                 self.network.stale |= self.api.as_ref().is_none_or(|known| known.server != state.server);
+                self.cluster.services.reserve_api_servers(state.addresses.iter().copied());
                 self.api = Some(state);
             }
             Event::PoolProblems(problems) => self.findings.pool = problems,
             Event::PortProblems(problems) => self.findings.ports = problems,
-            Event::Vips(findings) => self.findings.vip = findings,
+            Event::Vips(findings) => {
+                self.cluster.services.reserve_vips(findings.vips.iter().map(|vip| vip.address));
+                self.findings.vip = findings;
+            }
             Event::HostChanged => self.network.stale = true,
             Event::Tick => self.tick(),
             Event::Call(call, reply) => drop(reply.send(self.serve(call))),
@@ -234,6 +243,7 @@ impl Reconciler {
         }
         if std::mem::take(&mut self.network.stale) {
             self.reconcile_network();
+            self.cluster.services.set_local_addresses(services::addresses_of(&self.network.host));
             self.flows.places = None;
             self.install();
         }

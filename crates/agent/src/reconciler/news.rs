@@ -11,7 +11,6 @@ use bootlace_model::report::{self, Problem, Report, Stage, StageReport};
 use tokio::sync::watch;
 
 use super::Reconciler;
-use super::kernel::map_problem;
 use crate::install;
 use crate::publish::News;
 use crate::serve::metrics::Figures;
@@ -83,6 +82,7 @@ impl Reconciler {
                 .cloned()
                 .chain(self.flow_warnings())
                 .chain(self.peers.paths.warnings())
+                .chain(self.services.refusals.iter().map(|(_, refusal)| refusal.clone()))
                 .take(MAX_PROBLEMS)
                 .collect(),
             stages,
@@ -95,6 +95,7 @@ impl Reconciler {
             .filter(|stage| stage.stage != Stage::Api)
             .filter_map(|stage| stage.problem.clone());
         let complaints = problems.into_iter().chain(blocking.map(|problem| (self.subject(), problem)));
+        let complaints = complaints.chain(self.services.refusals.iter().cloned());
         let patience =
             |problem: &Problem| if PASSING.contains(&&*problem.reason) { PATIENCE } else { Duration::ZERO };
         let complaints = complaints
@@ -199,17 +200,10 @@ impl Reconciler {
             .chain(self.foreign_condition());
         let mut problems: Vec<_> = own.map(|problem| (self.subject(), problem)).collect();
         problems.extend(self.policy.problems());
+        problems.extend(self.services.problems.iter().cloned());
 
         let table = &self.cluster.services;
         let about = |kind, name: &Name, uid: &str| Subject { kind, name: name.clone(), uid: uid.into() };
-        for (key, error) in &self.services.failed {
-            let service = table.service_at(key);
-            let what = service
-                .map_or_else(|| format!("hostPort {key}"), |(name, _)| format!("{key} of Service {name}"));
-            let subject = service
-                .map_or_else(|| self.subject(), |(name, service)| about("Service", name, &service.uid));
-            problems.push((subject, map_problem(error, &format!("{what} is not fully served"))));
-        }
         let services =
             table.flaws().map(|(name, service, flaw)| (about("Service", name, &service.uid), flaw));
         let node =

@@ -146,7 +146,7 @@ impl Reconciler {
         kernel.maps.add_pod(link, sockets)?;
         kernel.network.route_to_pod(link, |address| router_for(&blocks, address))?;
         netns.configure(&lease.attachment.ifname, link)?;
-        self.cluster.services.set_host_ports(&link.device, &link.addresses, &lease.host_ports);
+        self.cluster.services.set_host_ports(&lease.pod, &link.device, &link.addresses, &lease.host_ports);
         self.program_services();
         Ok(())
     }
@@ -176,7 +176,7 @@ impl Reconciler {
         }
         self.policy.stale = true;
         self.just_freed.extend(&lease.link.addresses);
-        self.cluster.services.set_host_ports(device, &[], &[]);
+        self.cluster.services.set_host_ports(&lease.pod, device, &[], &[]);
         tracing::info!("freed {:?} of pod {:?}", lease.link.addresses, lease.pod.to_string());
     }
 

@@ -1,24 +1,44 @@
-//! Writes the frontends that changed to the maps.
+//! Writes the frontends that changed to the maps, and tells owners what they did not get.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
+use bootlace_cluster::Subject;
 use bootlace_datapath::bpf::WriteError;
-use bootlace_model::services::FrontendKey;
+use bootlace_model::net::is_routable;
+use bootlace_model::network::Host;
+use bootlace_model::report::Problem;
+use bootlace_model::services::{Cut, FrontendKey, Owner};
 
 use super::Reconciler;
+use super::kernel::map_problem;
+
+/// Of each kind. Every node sends an Event for each.
+const MAX_REPORTED: usize = 100;
 
 #[derive(Default)]
 pub struct ServiceState {
     /// Whether the maps have been made equal to the cluster once.
     pub synced: bool,
-    pub failed: BTreeMap<FrontendKey, WriteError>,
+    /// What does not fit in the maps.
+    pub problems: Vec<(Subject, Problem)>,
+    /// Claims that were refused. They are their owners' mistakes, so they do not fail `status`.
+    pub refusals: Vec<(Subject, Problem)>,
+    failed: BTreeMap<FrontendKey, WriteError>,
     retry: bool,
 }
 
 impl ServiceState {
     pub fn retry_all(&mut self) {
-        self.retry = true;
+        self.retry = !self.failed.is_empty();
     }
+}
+
+/// The addresses that a `hostIP` may name. Node-local agents use link-local ones.
+pub fn addresses_of(host: &Host) -> impl Iterator<Item = IpAddr> {
+    let all = host.devices.iter().flat_map(|device| &device.addresses).map(|own| own.net.addr());
+    let link_local = all.filter(|address| address.is_ipv4() && !is_routable(*address));
+    host.addresses().map(|(_, own)| own.net.addr()).chain(link_local)
 }
 
 impl Reconciler {
@@ -26,28 +46,16 @@ impl Reconciler {
     pub(super) fn program_services(&mut self) {
         let Ok(kernel) = &mut self.kernel else { return };
         let (table, state) = (&mut self.cluster.services, &mut self.services);
-        let mut keys = table.take_changes();
-        // A removal may have made room.
-        if std::mem::take(&mut state.retry) || keys.iter().any(|key| !table.serves(key)) {
-            keys.extend(state.failed.keys());
+        // The first sync can come before the network's, and would remove every hostPort that has a hostIP.
+        if !state.synced
+            && let Ok(host) = kernel.network.read_host()
+        {
+            table.set_local_addresses(addresses_of(&host));
         }
-        if !state.synced {
-            if let Err(error) = kernel.service_maps.prune(|key| table.serves(key)) {
-                tracing::warn!("what an earlier run left in the Service maps stays there: {error}");
-            }
-        } else if keys.is_empty() {
-            return;
-        }
-
-        for (key, frontend) in table.frontends(keys) {
-            state.failed.remove(&key);
-            match frontend {
-                Some(frontend) => state
-                    .failed
-                    .extend(kernel.service_maps.set(key, &frontend).err().map(|error| (key, error))),
-                None => kernel.service_maps.remove(key),
-            }
-        }
+        let is_due = std::mem::take(&mut state.retry) || !state.synced;
+        let Some(mut keys) = table.take_changes().or_else(|| is_due.then(Default::default)) else { return };
+        keys.extend(state.failed.keys());
+        state.failed = kernel.service_maps.sync(table, &keys);
         if let Err(error) = kernel.maps.next_generation() {
             tracing::warn!("UDP flows will not notice this change: {error}");
         }
@@ -58,5 +66,30 @@ impl Reconciler {
         let balanced = ours.map(|(address, eligible)| (address, eligible.clone())).collect();
         self.network.stale |= std::mem::replace(&mut self.peers.balanced, balanced) != self.peers.balanced;
         self.network.stale |= !std::mem::replace(&mut state.synced, true);
+        self.review_services();
+    }
+
+    fn review_services(&mut self) {
+        let table = &self.cluster.services;
+        let cuts = table.cuts().map(|Cut { owner, map, capacity }| {
+            let about = format!("{owner} wants more than its share, and is served only in part");
+            (owner, map_problem(&WriteError::Full { map, capacity }, &about))
+        });
+        let failures = self.services.failed.iter().filter_map(|(key, error)| {
+            let owner = table.owner_of(key)?;
+            Some((owner, map_problem(error, &format!("{key} of {owner} is not fully served"))))
+        });
+        let addressed = |(owner, problem)| (self.subject_of(owner), problem);
+        let problems = failures.chain(cuts).take(MAX_REPORTED).map(addressed).collect();
+        let refusals = table.refusals(MAX_REPORTED).map(addressed).collect();
+        (self.services.problems, self.services.refusals) = (problems, refusals);
+    }
+
+    fn subject_of(&self, owner: &Owner) -> Subject {
+        let uid = match &owner.veth {
+            Some(veth) => self.leases.get(veth).and_then(|lease| lease.pod_uid.as_deref()),
+            None => self.cluster.services.service(&owner.name).map(|service| &*service.uid),
+        };
+        Subject { kind: owner.kind(), name: owner.name.clone(), uid: uid.unwrap_or_default().into() }
     }
 }

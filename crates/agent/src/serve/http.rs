@@ -14,9 +14,11 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
 
-const MAX_CONNECTIONS: usize = 128;
+use super::connections::{Slot, Stage, accept};
+
+/// A SYN that finds the queue full costs its client a second.
+pub const BACKLOG: u16 = 4096;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub type Page = Response<Full<Bytes>>;
@@ -43,7 +45,7 @@ pub fn listen(port: u16) -> io::Result<TcpListener> {
     };
     socket.set_reuse_address(true)?;
     socket.bind(&SocketAddr::new(address, port).into())?;
-    socket.listen(MAX_CONNECTIONS as i32)?;
+    socket.listen(BACKLOG.into())?;
     TcpListener::from_std(socket.into())
 }
 
@@ -54,26 +56,18 @@ pub fn respond(status: u16, content_type: &'static str, body: impl Into<Bytes>) 
 
 /// `answer` is given the request's path.
 pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> Page + Clone + Send + 'static) {
-    let mut connections = JoinSet::new();
-    loop {
-        let Ok((stream, client)) = listener.accept().await else {
-            // Out of descriptors, most likely.
-            tokio::time::sleep(PATIENCE / 50).await;
-            continue;
-        };
-        while connections.try_join_next().is_some() {}
-        // A flood from the network must not fail the kubelet's probes.
-        if connections.len() >= MAX_CONNECTIONS && !client.ip().to_canonical().is_loopback() {
-            continue;
-        }
+    let converse = |stream, slot: Slot| {
         let answer = answer.clone();
-        let service =
-            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(request.uri().path()))));
+        let service = service_fn(move |request| {
+            slot.advance(Stage::Requested);
+            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path())))
+        });
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).keep_alive(false).max_buf_size(16 * 1024);
-        connections
-            .spawn(tokio::time::timeout(PATIENCE, server.serve_connection(TokioIo::new(stream), service)));
-    }
+        let conversation = server.serve_connection(TokioIo::new(stream), service);
+        async { drop(tokio::time::timeout(PATIENCE, conversation).await) }
+    };
+    accept(listener, converse).await;
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Everything that the agent answers.
 
+pub mod connections;
 pub mod health;
 pub mod http;
 pub mod metrics;

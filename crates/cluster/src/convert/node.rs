@@ -45,9 +45,23 @@ struct Spec {
 }
 
 #[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Status {
     addresses: Option<Vec<Address>>,
     conditions: Option<Vec<Condition>>,
+    daemon_endpoints: Option<DaemonEndpoints>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct DaemonEndpoints {
+    kubelet_endpoint: DaemonEndpoint,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct DaemonEndpoint {
+    port: i64,
 }
 
 #[derive(Default, Deserialize)]
@@ -90,6 +104,8 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
         cluster_cidrs: node_args.flat_map(|text| cluster_cidr::of_node_args(text)).collect(),
         internal_ips: fields.addresses("status.addresses", addresses("InternalIP")),
         external_ips: fields.addresses("status.addresses", addresses("ExternalIP")),
+        kubelet_port: (status.daemon_endpoints.as_ref())
+            .and_then(|endpoints| endpoints.kubelet_endpoint.port.try_into().ok()),
         zone: metadata.labels.take().and_then(|labels| labels.zone).filter(|zone| !zone.is_empty()),
         claim: NodeClaim {
             underlay: fields.addresses(UNDERLAY_ANNOTATION, split_list(annotations.underlay.as_deref())),
@@ -134,10 +150,15 @@ mod tests {
             "metadata": {"annotations":
                 {UNDERLAY_ANNOTATION: "10.0.0.1, nonsense", BLOCKS_ANNOTATION: "", KEY_ANNOTATION: "AAAA"}},
             "spec": {"podCIDRs": ["10.42.1.0/24"]},
-            "status": {"addresses": [{"type": "Hostname", "address": "a"}], "conditions": null},
+            "status": {
+                "addresses": [{"type": "Hostname", "address": "a"}],
+                "conditions": null,
+                "daemonEndpoints": {"kubeletEndpoint": {"Port": 10251}},
+            },
         });
         let node = node(&json.to_string()).unwrap().object.unwrap();
         assert_eq!(node.claim, NodeClaim { underlay: vec![[10, 0, 0, 1].into()], ..NodeClaim::default() });
+        assert_eq!(node.kubelet_port, Some(10251));
         assert_eq!(node.pod_cidrs, ["10.42.1.0/24".parse().unwrap()]);
         assert_eq!(
             node.flaws,

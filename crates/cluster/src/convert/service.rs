@@ -120,6 +120,7 @@ fn model(wire: &Wire) -> Service {
     let timeout = || spec.session_affinity_config.as_ref()?.client_ip.as_ref()?.timeout_seconds;
     Service {
         uid: metadata.uid.clone(),
+        created: metadata.creation_timestamp.clone().unwrap_or_default(),
         ports: fitted(spec.ports.iter().flatten().filter_map(|wire| port(&mut fields, wire))),
         external_ips: served(fields.addresses("spec.externalIPs", spec.external_ips.iter().flatten())),
         load_balancer_ips: served(fields.addresses("status.loadBalancer", ingress.map(|entry| &entry.ip))),

@@ -32,6 +32,8 @@ const PROBE_PATH: &str = "/livez?exclude=etcd";
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 const READINESS_INTERVAL: Duration = Duration::from_secs(10);
 const HINT_INTERVAL: Duration = Duration::from_secs(60);
+/// Nothing announces a change to DNS or to the kubelet's kubeconfig.
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(60);
 /// Keeps a server that accepts and then drops every connection from causing a busy loop.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -64,7 +66,12 @@ pub async fn run(api: Api, account: Account, options: ApiOptions, places: Places
         options,
         places,
     };
-    tokio::join!(discovery.stay_connected(), discovery.follow_endpoints(), discovery.judge_hint());
+    tokio::join!(
+        discovery.stay_connected(),
+        discovery.follow_endpoints(),
+        discovery.judge_hint(),
+        discovery.list_addresses()
+    );
 }
 
 impl Discovery {
@@ -141,6 +148,7 @@ impl Discovery {
             .filter(|peer| is_routable(peer.ip()) && Some(*peer) != self.places.cluster_ip);
         self.api.edit_state(|state| {
             state.path = Ok(path);
+            state.addresses.insert(found.link.peer);
             let known = state.server.or(peer.map(|peer| peer.ip()));
             state.server = server_address(known, &self.endpoints.borrow().addresses);
         });
@@ -171,7 +179,7 @@ impl Discovery {
                 Change::Deleted(name) => drop(slices.remove(&name)),
                 Change::Listed(all) => slices = all.into_iter().collect(),
             }
-            let addresses = addresses_of(slices.values());
+            let addresses = Vec::from_iter(slices.values().flat_map(EndpointSlice::sockets));
             // The last server to shut down takes itself off the list, and will come back.
             if !addresses.is_empty() {
                 self.learn(addresses);
@@ -189,6 +197,19 @@ impl Discovery {
         });
         self.api.set_warning("saved endpoints", failure);
         self.endpoints.send_replace(Endpoints { addresses, source: Source::Endpoints });
+    }
+
+    /// Tells the agent which addresses no Service may capture, also those that are not in use now.
+    async fn list_addresses(&self) {
+        let is_known =
+            |candidate: &Candidate| !matches!(candidate.source, Source::Loopback | Source::ClusterIp);
+        loop {
+            for candidate in self.candidates().into_iter().filter(is_known) {
+                let addresses = candidate.resolve().await.unwrap_or_default();
+                self.api.edit_state(|state| state.addresses.extend(addresses));
+            }
+            sleep(RESOLVE_INTERVAL).await;
+        }
     }
 
     /// Losing the race does not make the hint wrong, so it is tried on its own once a server is known.
@@ -235,13 +256,6 @@ async fn failure_of(link: &Link) -> Failure {
         failure = probes => failure,
         () = link.closed() => Failure::connection("it closed the connection"),
     }
-}
-
-fn addresses_of<'a>(slices: impl Iterator<Item = &'a EndpointSlice>) -> Vec<SocketAddr> {
-    slices
-        .filter_map(|slice| Some((slice.ports.first()?.port, &slice.endpoints)))
-        .flat_map(|(port, endpoints)| endpoints.iter().map(move |endpoint| (endpoint.address, port).into()))
-        .collect()
 }
 
 /// Prefers a server's own address to the one dialled, which may be a VIP on this very node.

@@ -44,7 +44,7 @@ impl Pin {
             Self::new::<gateway>("gateways", 1, capacities.ranges.div_ceil(2)),
             Self::new::<frontend>("frontends", 1, capacities.frontends),
             Self::new::<backend>("backends", 1, capacities.backends),
-            Self::new::<u8>("members", 1, capacities.backends.div_ceil(4)),
+            Self::new::<u8>("members", 1, capacities.members()),
             Self::new::<u8>("source_ranges", 1, capacities.source_ranges),
             Self::new::<mac>("announcements", 1, capacities.frontends.div_ceil(8)),
             Self::new::<policy_state>("policy_state", 1, 1),

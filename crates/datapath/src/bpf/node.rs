@@ -11,7 +11,7 @@ use bootlace_model::settings::Settings;
 
 use super::layout::*;
 use super::maps::Maps;
-use super::table::WriteError;
+use super::table::{Table, WriteError};
 use crate::net::PodLink;
 
 const _: () = assert!(MAX_POLICY_ADDRESSES == MAX_NODE_ADDRESSES as usize);
@@ -87,6 +87,16 @@ impl Maps {
             (announcement_key { address: ip.into(), ifindex: device.index }, mac { bytes: device.mac })
         };
         self.announcements.replace_all(wanted.iter().map(entry).collect())
+    }
+
+    /// Fills a resized map from the one that the running programs read, so that the election resumes.
+    pub fn inherit_announcements(&self) -> anyhow::Result<()> {
+        let name = self.announcements.name;
+        for path in self.predecessors(name)? {
+            // What no longer fits is reported at the next election.
+            Table::open(name, &path)?.scan(|key, mac| _ = self.announcements.set(&key, &mac))?;
+        }
+        Ok(())
     }
 
     pub fn announced(&self) -> BTreeSet<IpAddr> {

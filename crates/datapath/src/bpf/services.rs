@@ -8,8 +8,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use bootlace_model::net::Protocol;
-use bootlace_model::services::{Frontend, FrontendKey};
+use bootlace_model::services::{Clients, Frontend, FrontendKey, ServiceTable};
 
 use super::layout::*;
 use super::maps::{Maps, Pin};
@@ -24,6 +23,7 @@ pub struct ServiceMaps {
     source_ranges: Table<source_range_key, u8>,
     /// A trie cannot list one frontend's entries.
     ranges_held: HashMap<frontend_key, HashSet<source_range_key>>,
+    is_pruned: bool,
 }
 
 impl ServiceMaps {
@@ -37,22 +37,64 @@ impl ServiceMaps {
             members: maps.table("members")?,
             source_ranges,
             ranges_held,
+            is_pruned: false,
         })
+    }
+
+    /// Makes `keys` what `table` says, and returns those that failed. The first call must name every key, and
+    /// removes all others.
+    pub fn sync(
+        &mut self,
+        table: &ServiceTable,
+        keys: &HashSet<FrontendKey>,
+    ) -> BTreeMap<FrontendKey, WriteError> {
+        let failed = self.write(table, keys);
+        // Only after writing. When one map is resized it starts empty, so all that the others hold would look
+        // left over, while the old programs still read it.
+        if !std::mem::replace(&mut self.is_pruned, true)
+            && let Err(error) = self.prune(|key| table.serves(key))
+        {
+            tracing::warn!("what an earlier run left in the Service maps stays there: {error}");
+        }
+        // One may have needed room that another gave up later.
+        self.write(table, &failed.into_keys().collect())
+    }
+
+    fn write(
+        &mut self,
+        table: &ServiceTable,
+        keys: &HashSet<FrontendKey>,
+    ) -> BTreeMap<FrontendKey, WriteError> {
+        let mut failed = BTreeMap::new();
+        for (key, frontend) in table.frontends(keys) {
+            match frontend {
+                Some(frontend) => failed.extend(self.set(key, &frontend).err().map(|error| (key, error))),
+                None => self.remove(key),
+            }
+        }
+        failed
     }
 
     /// If a map fills up, the frontend serves with the backends and source ranges that fitted.
     pub fn set(&mut self, key: FrontendKey, wanted: &Frontend) -> Result<(), WriteError> {
         let raw_key = frontend_key::from(key);
-        let is_udp = matches!(key.port, Some((_, Protocol::Udp)));
-        let with_members = is_udp || wanted.affinity_seconds.is_some();
+        let with_members = key.has_members(wanted.affinity_seconds.is_some());
         let held = self.frontends.get(&raw_key);
-        let had_members = is_udp || held.is_some_and(|held| held.affinity_seconds != 0);
+        let had_members = key.has_members(held.is_some_and(|held| held.affinity_seconds != 0));
 
         let mut outcome = Ok(());
         let mut lists = [Some(&wanted.backends), wanted.outside_backends.as_ref()]
             .map(|list| list.into_iter().flatten().map(|socket| backend::from(*socket)).collect::<Vec<_>>());
         let old_lists = held.map(|_| SCOPES.map(|scope| self.read_list(raw_key, scope))).unwrap_or_default();
         for ((scope, list), old) in SCOPES.into_iter().zip(&mut lists).zip(&old_lists) {
+            // Members leave first, so that replacing a backend needs no room.
+            if had_members {
+                let kept: HashSet<_> = list.iter().filter(|_| with_members).collect();
+                self.remove_members(
+                    scoped(raw_key, scope),
+                    old.iter().filter(|backend| !kept.contains(backend)),
+                );
+            }
             outcome = outcome.and(self.write_list(scoped(raw_key, scope), list, old, with_members));
         }
         let ranges =
@@ -62,13 +104,6 @@ impl ServiceMaps {
         let written = self.frontends.set(&raw_key, &encode(wanted, &lists));
         for ((scope, list), old) in SCOPES.into_iter().zip(&lists).zip(&old_lists) {
             self.trim_list(scoped(raw_key, scope), list.len(), old.len());
-            if had_members {
-                let kept: HashSet<_> = list.iter().filter(|_| with_members).collect();
-                self.remove_members(
-                    scoped(raw_key, scope),
-                    old.iter().filter(|backend| !kept.contains(backend)),
-                );
-            }
         }
         self.keep_ranges(raw_key, &ranges);
         if written.is_err() && held.is_none() {
@@ -123,19 +158,25 @@ impl ServiceMaps {
         old: &[backend],
         members: bool,
     ) -> Result<(), WriteError> {
-        for (slot, backend) in list.iter().copied().enumerate() {
-            let member = member_key { frontend, backend };
-            let mut written = if members { self.members.set(&member, &1) } else { Ok(()) };
-            if written.is_ok() && old.get(slot) != Some(&backend) {
-                written = self.backends.set(&slot_key { frontend, slot: slot as u32 }, &backend);
-            }
-            if written.is_err() {
-                self.members.remove(&member);
+        let mut outcome = Ok(());
+        if members {
+            list.retain(|&backend| {
+                self.members
+                    .set(&member_key { frontend, backend }, &1)
+                    .map_err(|error| outcome = Err(error))
+                    .is_ok()
+            });
+        }
+        for (slot, backend) in
+            list.iter().enumerate().filter(|(slot, backend)| old.get(*slot) != Some(backend))
+        {
+            if let Err(error) = self.backends.set(&slot_key { frontend, slot: slot as u32 }, backend) {
+                self.remove_members(frontend, list[slot..].iter());
                 list.truncate(slot);
-                return written;
+                return Err(error);
             }
         }
-        Ok(())
+        outcome
     }
 
     /// From the end, so that the slots always form a run from 0.
@@ -184,6 +225,8 @@ fn read_list(backends: &Table<slot_key, backend>, key: frontend_key, scope: scop
 fn encode(wanted: &Frontend, [inside, outside]: &[Vec<backend>; 2]) -> frontend {
     let split = wanted.outside_backends.is_some();
     let flags = [
+        (wanted.clients == Clients::Inside, FRONTEND_INSIDE_ONLY),
+        (wanted.clients == Clients::Outside, FRONTEND_OUTSIDE_ONLY),
         (split, FRONTEND_SPLIT),
         (wanted.source_ranges.is_some(), FRONTEND_RESTRICTED),
         (split && !inside.is_empty(), FRONTEND_SERVED_ELSEWHERE),
@@ -205,6 +248,11 @@ pub fn read_frontends(root: &Path) -> anyhow::Result<BTreeMap<FrontendKey, Front
             slots.take(held.backend_count[scope as usize] as usize).map(SocketAddr::from).collect()
         };
         let frontend = Frontend {
+            clients: match held.flags & (FRONTEND_INSIDE_ONLY | FRONTEND_OUTSIDE_ONLY) {
+                FRONTEND_INSIDE_ONLY => Clients::Inside,
+                FRONTEND_OUTSIDE_ONLY => Clients::Outside,
+                _ => Clients::All,
+            },
             backends: list(SCOPE_INSIDE),
             outside_backends: (held.flags & FRONTEND_SPLIT != 0).then(|| list(SCOPE_OUTSIDE)),
             affinity_seconds: (held.affinity_seconds != 0).then_some(held.affinity_seconds),

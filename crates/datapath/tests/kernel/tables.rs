@@ -5,14 +5,17 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use bootlace_datapath::bpf::{ServiceMaps, WriteError, read_frontends};
 use bootlace_model::net::{Family, Protocol};
-use bootlace_model::services::{Frontend, FrontendKey};
+use bootlace_model::objects::{Change, Endpoint, EndpointSlice, Name, Service, ServicePort, SlicePort};
+use bootlace_model::services::{Clients, Frontend, FrontendKey, ServiceTable};
+use bootlace_model::settings::Capacities;
 use fastrand::Rng;
 use ipnet::IpNet;
 
-use crate::fixture::addresses::{ANY, CLUSTER_IP, FAR_POD, OUTSIDER, POD, Twin, at};
+use crate::fixture::addresses::{ANY, CLUSTER_IP, FAR_POD, HOST, OUTSIDER, POD, Twin, at};
 use crate::fixture::bench::{Bench, Fate, Hook, on_the_bench};
 use crate::fixture::node::{backed_by, frontend_key};
 use crate::fixture::packet::Packet;
+use crate::guest::is_emulated;
 
 type Model = BTreeMap<FrontendKey, Frontend>;
 
@@ -34,6 +37,7 @@ fn random_frontend(random: &mut Rng, family: Family) -> Frontend {
     let ranges = [family.everything(), family.subnet(OUTSIDER).trunc(), family.ip(OUTSIDER).into()];
     let ranges: Vec<IpNet> = ranges.into_iter().filter(|_| random.bool()).collect();
     Frontend {
+        clients: random.choice([Clients::All, Clients::Inside, Clients::Outside]).unwrap(),
         backends,
         outside_backends: random.bool().then_some(outside),
         affinity_seconds: random.bool().then(|| random.u32(1..100)),
@@ -119,10 +123,8 @@ fn a_full_map_is_named_and_what_fitted_keeps_serving() {
             let request = Packet::first(protocol, at(POD, 40_000), at(CLUSTER_IP, 80));
             assert_eq!(bench.send(Hook::FromPod(POD), &request).fate, Fate::Forwarded);
 
-            // New members need room before the old ones leave, so this may take a second try.
             let moved = (2001..=2003).map(|port| at(FAR_POD, port)).collect::<Vec<_>>();
             let moved = backed_by(family, &moved);
-            let _ = bench.node.services.set(key, &moved);
             bench.node.services.set(key, &moved).unwrap();
             assert_holds(bench, &[(key, moved)].into(), map);
             bench.node.services.remove(key);
@@ -142,5 +144,107 @@ fn a_full_map_is_named_and_what_fitted_keeps_serving() {
         }
         assert_eq!(model.len(), capacities.frontends as usize);
         assert_holds(bench, &model, "with every frontend taken");
+    });
+}
+
+fn numbered(number: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(CLUSTER_IP.to_bits() + number)
+}
+
+/// Gives `table` a Service on TCP and UDP port 80, whose backends have these numbers.
+fn offer(table: &mut ServiceTable, family: Family, number: u32, backends: impl Iterator<Item = u32>) {
+    let (name, protocols) = (Name::new("shop", &number.to_string()), [Protocol::Tcp, Protocol::Udp]);
+    let service = Service {
+        cluster_ips: vec![family.ip(numbered(number))],
+        ports: protocols
+            .map(|protocol| ServicePort { name: "".into(), protocol, port: 80, node_port: None })
+            .into(),
+        ..Service::default()
+    };
+    let endpoint = |number| Endpoint {
+        address: family.ip(Ipv4Addr::from_bits(FAR_POD.to_bits() + number)),
+        ready: true,
+        serving: true,
+        terminating: false,
+        node: None,
+        hinted_zones: [].into(),
+        hinted_nodes: [].into(),
+    };
+    let slice = EndpointSlice {
+        service: name.clone(),
+        ports: protocols.map(|protocol| SlicePort { name: "".into(), protocol, port: 8080 }).into(),
+        endpoints: backends.map(endpoint).collect(),
+        flaws: Vec::new(),
+    };
+    table.apply_service(Change::Applied(name.clone(), service));
+    table.apply_slice(Change::Applied(name, slice));
+}
+
+/// Writes the changes, as the agent does, and notes them in `model`.
+#[track_caller]
+fn sync(bench: &mut Bench, table: &mut ServiceTable, model: &mut Model) {
+    let keys = table.take_changes().unwrap_or_default();
+    assert_eq!(bench.node.services.sync(table, &keys), BTreeMap::new());
+    model.extend(table.frontends(&keys).filter_map(|(key, frontend)| Some((key, frontend?))));
+    model.retain(|key, _| table.serves(key));
+}
+
+#[test]
+fn what_is_shared_out_always_fits() {
+    on_the_bench(|bench| {
+        let (family, mut model) = (bench.family, Model::new());
+        let mut table = ServiceTable::new(Name::default(), &bench.node.settings);
+        let random = &mut Rng::with_seed(family as u64);
+        for step in 0..if is_emulated() { 3 } else { 30 } {
+            for _ in 0..3 {
+                let (first, most) = (random.u32(..50), random.choice([3, 60, 700]).unwrap());
+                offer(&mut table, family, random.u32(..12), first..first + random.u32(..most));
+            }
+            sync(bench, &mut table, &mut model);
+            assert_holds(bench, &model, &format!("after step {step} in {family}"));
+        }
+    });
+}
+
+#[test]
+fn the_running_programs_serve_on_while_resized_maps_are_filled() {
+    let resizes: [fn(&mut Capacities); 4] = [
+        |bpf| bpf.frontends *= 2,
+        |bpf| bpf.frontends /= 2,
+        // The members' map keeps its size.
+        |bpf| bpf.backends -= 1,
+        |bpf| (bpf.source_ranges, bpf.policy, bpf.ranges, bpf.pods) = (64, 4096, 1024, 64),
+    ];
+    let mut bench = Bench::new();
+    bench.node.namespace.clone().enter(|| {
+        let (family, announced) = (bench.family, bench.family.ip(HOST));
+        let restart = |bench: &mut Bench| {
+            let (mut table, mut model) =
+                (ServiceTable::new(Name::default(), &bench.node.settings), Model::new());
+            (0..3).for_each(|number| offer(&mut table, family, number, 0..1));
+            sync(bench, &mut table, &mut model);
+            model
+        };
+        restart(&mut bench);
+        bench.node.maps.set_announcements(&[(announced, &Default::default())]).unwrap();
+        for (resize, port) in resizes.into_iter().take(if is_emulated() { 1 } else { 4 }).zip(40_000..) {
+            resize(&mut bench.node.settings.bpf);
+            let mut model = Model::new();
+            bench.upgrade(|bench, _| {
+                bench.node.maps.inherit_announcements().unwrap();
+                model = restart(bench);
+                for protocol in [Protocol::Tcp, Protocol::Udp] {
+                    let request = Packet::first(protocol, at(POD, port), at(numbered(2), 80));
+                    bench.expect(
+                        Hook::FromPod(POD),
+                        &request,
+                        Fate::Forwarded,
+                        &request.to(at(FAR_POD, 8080)),
+                    );
+                }
+            });
+            assert_holds(&bench, &model, "after a resize");
+            assert_eq!(bench.node.maps.announced(), [announced].into());
+        }
     });
 }

@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::backends::{Candidates, Place};
 use crate::net::{Family, Protocol};
-use crate::objects::{EndpointSlice, Service, TrafficPolicy};
+use crate::objects::{EndpointSlice, Service, ServicePort, TrafficPolicy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FrontendKey {
@@ -27,8 +28,28 @@ impl fmt::Display for FrontendKey {
     }
 }
 
+impl FrontendKey {
+    /// Whether the datapath asks if an earlier choice of backend still stands, for which it needs `members`.
+    pub fn has_members(&self, has_affinity: bool) -> bool {
+        has_affinity || matches!(self.port, Some((_, Protocol::Udp)))
+    }
+}
+
+/// Whose packets a frontend translates. The others' pass as if it were not there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Clients {
+    #[default]
+    All,
+    /// This node's pods and sockets.
+    Inside,
+    /// Whoever sends the node a packet from the network.
+    Outside,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Frontend {
+    pub clients: Clients,
     pub backends: Vec<SocketAddr>,
     /// For clients beyond this node, if they get other backends than its pods and sockets do.
     pub outside_backends: Option<Vec<SocketAddr>>,
@@ -57,73 +78,131 @@ pub(super) enum Rank {
     ExternalIp,
 }
 
+/// A frontend before it is cut to fit. Its lists are shared, since one Service can have very many addresses.
 #[derive(Clone)]
 pub(super) struct Claim {
     pub key: FrontendKey,
     pub rank: Rank,
-    pub frontend: Frontend,
+    pub clients: Clients,
+    pub backends: Rc<[SocketAddr]>,
+    pub outside_backends: Option<Rc<[SocketAddr]>>,
+    pub affinity_seconds: Option<u32>,
+    pub source_ranges: Option<Rc<[IpNet]>>,
 }
 
+impl Claim {
+    fn new(key: FrontendKey, rank: Rank, backends: Rc<[SocketAddr]>) -> Self {
+        Self {
+            key,
+            rank,
+            clients: Clients::All,
+            backends,
+            outside_backends: None,
+            affinity_seconds: None,
+            source_ranges: None,
+        }
+    }
+}
+
+/// How many claims [`of_service`] makes without a limit.
+pub(super) fn count_of_service(service: &Service) -> usize {
+    let node_ports = service.ports.iter().filter(|port| port.node_port.is_some()).count();
+    let of_family = |cluster_ip: &IpAddr| {
+        let others = service.load_balancer_ips.iter().chain(&service.external_ips);
+        let addresses = 1 + others.filter(|ip| Family::of(*cluster_ip).has(**ip)).count();
+        addresses * service.ports.len() + node_ports + 1
+    };
+    service.cluster_ips.iter().map(of_family).sum()
+}
+
+/// The first `limit` claims, in the order of their ranks. Makes no others, since ports times addresses can be
+/// more than memory holds.
 pub(super) fn of_service(
     service: &Service,
     slices: &[&EndpointSlice],
     place: &Place,
-    allowed_external: &[IpNet],
+    limit: usize,
 ) -> Vec<Claim> {
-    let allowed =
-        |ip: &&IpAddr| allowed_external.is_empty() || allowed_external.iter().any(|net| net.contains(*ip));
-    let mut claims = Vec::new();
-    for &cluster_ip in &service.cluster_ips {
-        let family = Family::of(cluster_ip);
-        let key = FrontendKey { address: cluster_ip, port: None };
-        claims.push(Claim { key, rank: Rank::ClusterIp, frontend: Frontend::default() });
+    let pairs = service.cluster_ips.iter().flat_map(|ip| service.ports.iter().map(move |port| (*ip, port)));
+    let ports: Vec<_> =
+        pairs.take(limit).map(|(ip, port)| PortClaims::new(service, ip, port, slices, place)).collect();
+    let [v4_ranges, v6_ranges] = Family::BOTH.map(|family| source_ranges(service, family));
 
-        for port in &service.ports {
-            let candidates = Candidates::new(slices, port, family);
-            let with = |policy| Frontend {
-                backends: candidates.choose(policy, place),
-                affinity_seconds: service.affinity_seconds,
-                ..Frontend::default()
-            };
-            // The policy is about clients beyond the cluster. Our own pods may use any backend.
-            let external = || Frontend {
-                outside_backends: (service.external_policy == TrafficPolicy::Local)
-                    .then(|| candidates.choose(TrafficPolicy::Local, place)),
-                ..with(TrafficPolicy::Cluster)
-            };
-            let mut claim = |address, number, rank, frontend| {
-                claims.push(Claim {
-                    key: FrontendKey { address, port: Some((number, port.protocol)) },
-                    rank,
-                    frontend,
-                });
-            };
-
-            claim(cluster_ip, port.port, Rank::ClusterIp, with(service.internal_policy));
-            if let Some(node_port) = port.node_port {
-                claim(family.unspecified(), node_port, Rank::NodePort, external());
-            }
-            for &ip in service.load_balancer_ips.iter().filter(|ip| can_capture(**ip, family)) {
-                let source_ranges = source_ranges(service, family);
-                claim(ip, port.port, Rank::LoadBalancer, Frontend { source_ranges, ..external() });
-            }
-            for &ip in service.external_ips.iter().filter(|ip| can_capture(**ip, family)).filter(allowed) {
-                claim(ip, port.port, Rank::ExternalIp, external());
-            }
-        }
-    }
-    claims
+    let cluster_ips = ports.iter().map(|port| port.internal.clone());
+    let undefined_ports = service
+        .cluster_ips
+        .iter()
+        .map(|&address| Claim::new(FrontendKey { address, port: None }, Rank::ClusterIp, Rc::default()));
+    let node_ports = ports
+        .iter()
+        .filter_map(|port| Some(port.at(port.family.unspecified(), port.port.node_port?, Rank::NodePort)));
+    let load_balancers = ports.iter().flat_map(|port| {
+        let ranges = if port.family == Family::V4 { &v4_ranges } else { &v6_ranges };
+        let claims = port.at_each(&service.load_balancer_ips, Rank::LoadBalancer);
+        claims.map(|claim| Claim { source_ranges: ranges.clone(), ..claim })
+    });
+    let external_ips = ports.iter().flat_map(|port| port.at_each(&service.external_ips, Rank::ExternalIp));
+    let claims = cluster_ips.chain(undefined_ports).chain(node_ports).chain(load_balancers);
+    claims.chain(external_ips).take(limit).collect()
 }
 
-/// A LoadBalancer's status is not validated, and 0.0.0.0 there would claim a port on every node.
-fn can_capture(address: IpAddr, family: Family) -> bool {
-    family.has(address) && !address.is_unspecified() && !address.is_loopback()
+/// No frontend, but the agent would listen there, and could do so while the port's real user restarts.
+pub(super) fn health_check_key(service: &Service) -> Option<FrontendKey> {
+    let port = service.health_check_port?;
+    Some(FrontendKey { address: Family::V4.unspecified(), port: Some((port, Protocol::Tcp)) })
+}
+
+/// One port of a Service in one family, with its backends chosen.
+struct PortClaims<'a> {
+    family: Family,
+    port: &'a ServicePort,
+    /// At the ClusterIP.
+    internal: Claim,
+    /// The pattern for every other address.
+    external: Claim,
+}
+
+impl<'a> PortClaims<'a> {
+    fn new(
+        service: &Service,
+        cluster_ip: IpAddr,
+        port: &'a ServicePort,
+        slices: &[&EndpointSlice],
+        place: &Place,
+    ) -> Self {
+        let family = Family::of(cluster_ip);
+        let candidates = Candidates::new(slices, port, family);
+        let local =
+            |policy| (policy == TrafficPolicy::Local).then(|| candidates.choose(policy, place).into());
+        let key = FrontendKey { address: cluster_ip, port: Some((port.port, port.protocol)) };
+        let any = Claim {
+            affinity_seconds: service.affinity_seconds,
+            ..Claim::new(key, Rank::ClusterIp, candidates.choose(TrafficPolicy::Cluster, place).into())
+        };
+        let backends = local(service.internal_policy).unwrap_or_else(|| any.backends.clone());
+        Self {
+            family,
+            port,
+            internal: Claim { backends, ..any.clone() },
+            // The policy is about clients beyond the cluster. Our own pods may use any backend.
+            external: Claim { outside_backends: local(service.external_policy), ..any },
+        }
+    }
+
+    fn at(&self, address: IpAddr, number: u16, rank: Rank) -> Claim {
+        let key = FrontendKey { address, port: Some((number, self.port.protocol)) };
+        Claim { key, rank, ..self.external.clone() }
+    }
+
+    fn at_each(&self, addresses: &[IpAddr], rank: Rank) -> impl Iterator<Item = Claim> {
+        addresses.iter().filter(|ip| self.family.has(**ip)).map(move |ip| self.at(*ip, self.port.port, rank))
+    }
 }
 
 /// Ranges of one family only leave the other open, as they do under kube-proxy.
-fn source_ranges(service: &Service, family: Family) -> Option<Vec<IpNet>> {
+fn source_ranges(service: &Service, family: Family) -> Option<Rc<[IpNet]>> {
     let all = service.source_ranges.as_ref()?;
-    let own: Vec<_> = all.iter().filter(|range| family.has(range.addr())).map(IpNet::trunc).collect();
+    let own: Rc<[_]> = all.iter().filter(|range| family.has(range.addr())).map(IpNet::trunc).collect();
     (all.is_empty() || !own.is_empty()).then_some(own)
 }
 
@@ -131,16 +210,12 @@ pub(super) fn of_pod(addresses: &[IpAddr], ports: &[HostPort]) -> Vec<Claim> {
     let pairs = ports.iter().flat_map(|port| addresses.iter().map(move |address| (port, *address)));
     pairs
         .filter(|(port, address)| port.host_ip.is_none_or(|ip| Family::of(*address).has(ip)))
-        .map(|(port, address)| Claim {
-            key: FrontendKey {
+        .map(|(port, address)| {
+            let key = FrontendKey {
                 address: port.host_ip.unwrap_or(Family::of(address).unspecified()),
                 port: Some((port.host_port, port.protocol)),
-            },
-            rank: Rank::HostPort,
-            frontend: Frontend {
-                backends: vec![SocketAddr::new(address, port.container_port)],
-                ..Frontend::default()
-            },
+            };
+            Claim::new(key, Rank::HostPort, [SocketAddr::new(address, port.container_port)].into())
         })
         .collect()
 }

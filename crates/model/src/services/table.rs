@@ -1,22 +1,19 @@
 //! Keeps every Service, and works out which frontends a batch of changes touches.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
-use ipnet::IpNet;
-
+use super::admission::{Admission, Topic};
 use super::backends::{Place, serving_nodes};
+use super::claimants::{Claimants, Judged};
 use super::frontends::{self, Claim, Frontend, FrontendKey, HostPort, Rank};
-use crate::objects::{Change, EndpointSlice, Name, Service, TrafficPolicy};
+use super::owner::{Owner, is_the_api};
+use super::shares::{Cut, Room};
+use crate::objects::{Change, EndpointSlice, Name, Node, Service, TrafficPolicy};
 use crate::probes::Eligible;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Owner {
-    Service(Rc<Name>),
-    /// By the name of its veth.
-    Pod(Rc<str>),
-}
+use crate::report::Problem;
+use crate::settings::Settings;
 
 /// What a load balancer is told on a Service's `healthCheckNodePort`.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,46 +22,66 @@ pub struct HealthCheck {
     pub local_endpoints: usize,
 }
 
-#[derive(Default)]
 pub struct ServiceTable {
+    me: Name,
     place: Place,
-    allowed_external: Vec<IpNet>,
-    services: HashMap<Rc<Name>, Box<Service>>,
+    services: HashMap<Name, (Rc<Owner>, Box<Service>)>,
     slices: HashMap<Rc<Name>, Box<EndpointSlice>>,
     slices_by_service: HashMap<Name, Vec<Rc<Name>>>,
-    host_ports: HashMap<Rc<str>, Vec<Claim>>,
+    /// By veth.
+    host_ports: HashMap<Box<str>, (Rc<Owner>, Vec<Claim>)>,
 
-    changed: HashSet<Owner>,
-    keys_by_owner: HashMap<Owner, Box<[FrontendKey]>>,
-    claimants: HashMap<FrontendKey, Vec<(Rank, Owner)>>,
-    health_checks: BTreeMap<Rc<Name>, (u16, usize)>,
-    flawed: BTreeSet<Rc<Name>>,
-    balanced: BTreeMap<Rc<Name>, Eligible>,
+    changed: HashSet<Rc<Owner>>,
+    admission: Admission,
+    claimants: Claimants,
+    room: Room,
+    health_checks: BTreeMap<Name, (u16, usize)>,
+    flawed: BTreeSet<Name>,
+    balanced: BTreeMap<Name, Eligible>,
 }
 
 impl ServiceTable {
-    pub fn new(allowed_external: Vec<IpNet>) -> Self {
-        Self { allowed_external, ..Self::default() }
+    pub fn new(me: Name, settings: &Settings) -> Self {
+        Self {
+            place: Place { node: me.name.clone(), zone: None },
+            services: HashMap::new(),
+            slices: HashMap::new(),
+            slices_by_service: HashMap::new(),
+            host_ports: HashMap::new(),
+            changed: HashSet::new(),
+            admission: Admission::new(me.clone(), settings),
+            claimants: Claimants::default(),
+            room: Room::new(&settings.bpf),
+            health_checks: BTreeMap::new(),
+            flawed: BTreeSet::new(),
+            balanced: BTreeMap::new(),
+            me,
+        }
     }
 
-    pub fn set_place(&mut self, place: Place) {
-        if place != self.place {
-            self.place = place;
-            self.changed.extend(self.services.keys().cloned().map(Owner::Service));
+    pub fn apply_node(&mut self, change: Change<Node>) {
+        for (name, node) in change.into_edits(self.admission.node_names()) {
+            if let Some(own) = node.as_ref().filter(|node| name == self.me && node.zone != self.place.zone) {
+                self.place.zone.clone_from(&own.zone);
+                self.changed.extend(self.services.values().map(|(owner, _)| owner.clone()));
+            }
+            self.admission.set_node(name, node.as_ref());
         }
     }
 
     pub fn apply_service(&mut self, change: Change<Service>) {
-        for (name, service) in change.into_edits(self.services.keys().map(|name| &**name)) {
-            if self.services.get(&name).map(|known| &**known) == service.as_ref() {
+        for (name, service) in change.into_edits(self.services.keys()) {
+            if self.service(&name) == service.as_ref() {
                 continue;
             }
-            let name = self.shared(&name);
-            match service {
-                Some(service) => self.services.insert(name.clone(), Box::new(service)),
-                None => self.services.remove(&name),
-            };
-            self.changed.insert(Owner::Service(name));
+            let (old_owner, old) = self.services.remove(&name).unzip();
+            self.changed.extend(old_owner);
+            self.admission.replace_service(old.as_deref(), service.as_ref());
+            if let Some(service) = service {
+                let owner = Rc::new(Owner::service(&name, &service));
+                self.changed.insert(owner.clone());
+                self.services.insert(name, (owner, Box::new(service)));
+            }
         }
     }
 
@@ -79,92 +96,114 @@ impl ServiceTable {
                 if siblings.is_empty() {
                     self.slices_by_service.remove(&old.service);
                 }
-                self.changed.insert(Owner::Service(self.shared(&old.service)));
+                self.touch(&old.service);
             }
             if let Some(slice) = slice {
+                if is_the_api(&slice.service) {
+                    self.reserve_api_servers(slice.sockets());
+                }
                 let name = Rc::new(name);
                 self.slices_by_service.entry(slice.service.clone()).or_default().push(name.clone());
-                self.changed.insert(Owner::Service(self.shared(&slice.service)));
+                self.touch(&slice.service);
                 self.slices.insert(name, Box::new(slice));
             }
         }
     }
 
     /// With no ports, forgets the pod.
-    pub fn set_host_ports(&mut self, veth: &str, addresses: &[IpAddr], ports: &[HostPort]) {
-        let had_some = self.host_ports.remove(veth).is_some();
+    pub fn set_host_ports(&mut self, pod: &Name, veth: &str, addresses: &[IpAddr], ports: &[HostPort]) {
+        self.changed.extend(self.host_ports.remove(veth).map(|(owner, _)| owner));
         if !ports.is_empty() {
-            self.host_ports.insert(veth.into(), frontends::of_pod(addresses, ports));
-        }
-        if had_some || !ports.is_empty() {
-            self.changed.insert(Owner::Pod(veth.into()));
+            let owner = Rc::new(Owner::pod(pod, veth));
+            self.changed.insert(owner.clone());
+            self.host_ports.insert(veth.into(), (owner, frontends::of_pod(addresses, ports)));
         }
     }
 
-    /// The frontends that may differ since the last call; look each up with [`Self::frontends`].
-    pub fn take_changes(&mut self) -> HashSet<FrontendKey> {
+    /// The addresses that this node's devices have now.
+    pub fn set_local_addresses(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
+        self.admission.set_local_addresses(addresses.into_iter().collect());
+    }
+
+    /// Keeps these ways to the API server from being claimed, from now on.
+    pub fn reserve_api_servers(&mut self, servers: impl IntoIterator<Item = SocketAddr>) {
+        servers.into_iter().for_each(|server| self.admission.add_api_server(server));
+    }
+
+    /// Keeps the control plane's ports on these addresses from being claimed, from now on.
+    pub fn reserve_vips(&mut self, vips: impl IntoIterator<Item = IpAddr>) {
+        vips.into_iter().for_each(|vip| self.admission.add_vip(vip));
+    }
+
+    /// The frontends that may differ since the last call; look them up with [`Self::frontends`]. `None` if no
+    /// Service or pod is concerned.
+    pub fn take_changes(&mut self) -> Option<HashSet<FrontendKey>> {
+        let mut changed = std::mem::take(&mut self.changed);
+        let stale = self.admission.take_stale();
+        changed.extend(stale.into_iter().flat_map(|topics| self.claimants.concerned_with(topics)).cloned());
+        if changed.is_empty() {
+            return None;
+        }
+        // Frontends are shared out first, which bounds the claims that are ever made.
+        for owner in &changed {
+            self.room.frontends.want(owner, self.count_claims(owner));
+        }
+        changed.extend(self.room.frontends.settle());
+
         let mut touched = HashSet::new();
-        for owner in std::mem::take(&mut self.changed) {
-            for key in self.keys_by_owner.remove(&owner).unwrap_or_default() {
-                let claimants = self.claimants.entry(key).or_default();
-                claimants.retain(|(_, other)| *other != owner);
-                if claimants.is_empty() {
-                    self.claimants.remove(&key);
-                }
-                touched.insert(key);
-            }
-            let claims = self.claims_of(&owner);
-            for claim in &claims {
-                self.claimants
-                    .entry(claim.key)
-                    .or_insert_with(|| Vec::with_capacity(1))
-                    .push((claim.rank, owner.clone()));
-                touched.insert(claim.key);
-            }
-            if let Owner::Service(name) = &owner {
-                self.review(name);
-            }
-            if !claims.is_empty() {
-                self.keys_by_owner.insert(owner, claims.iter().map(|claim| claim.key).collect());
+        for owner in &changed {
+            let judged = self.judge(owner);
+            touched.extend(self.claimants.keys_of(owner));
+            touched.extend(judged.admitted.iter().map(|claim| claim.key));
+            self.room.want_lists(owner, &judged.admitted);
+            self.claimants.set(owner, judged);
+            if owner.veth.is_none() {
+                self.review(&owner.name);
             }
         }
-        touched
+        for owner in self.room.settle_lists() {
+            touched.extend(self.claimants.keys_of(&owner));
+        }
+        Some(touched)
     }
 
-    /// What each key should hold, or `None` if nothing claims it. Yields one Service at a time, so that a
-    /// full sync never holds every backend list at once.
+    /// What each key should hold, or `None` if nothing claims it. Those that make room for others come first:
+    /// removals, then the owners that are cut. Yields one owner at a time, so that a full sync never holds every
+    /// backend list at once.
     pub fn frontends(
         &self,
-        keys: HashSet<FrontendKey>,
+        keys: &HashSet<FrontendKey>,
     ) -> impl Iterator<Item = (FrontendKey, Option<Frontend>)> {
-        let unclaimed: Vec<_> = keys.iter().filter(|key| !self.serves(key)).map(|key| (*key, None)).collect();
-        let owners: BTreeSet<_> =
-            keys.iter().filter_map(|key| self.winner(key)).map(|(_, owner)| owner).collect();
-        let claimed = owners.into_iter().flat_map(move |owner| {
-            let wins = |claim: &Claim| {
-                self.winner(&claim.key).is_some_and(|(rank, by)| *rank == claim.rank && by == owner)
-            };
-            let mut claims = self.claims_of(owner);
-            claims.retain(|claim| keys.contains(&claim.key) && wins(claim));
-            claims.into_iter().map(|claim| (claim.key, Some(claim.frontend)))
+        let unclaimed = keys.iter().filter(|key| !self.serves(key)).map(|key| (*key, None));
+        let winners = keys.iter().filter_map(|key| self.claimants.winner(key));
+        let owners: BTreeSet<_> = winners.map(|owner| (!self.room.is_cut(owner), owner)).collect();
+        let claimed = owners.into_iter().flat_map(move |(_, owner)| {
+            let frontends = self.room.fit(owner, self.judge(owner).admitted);
+            frontends.filter(move |(key, _)| keys.contains(key) && self.claimants.winner(key) == Some(owner))
         });
-        unclaimed.into_iter().chain(claimed)
+        unclaimed.chain(claimed.map(|(key, frontend)| (key, Some(frontend))))
     }
 
     pub fn serves(&self, key: &FrontendKey) -> bool {
-        self.claimants.contains_key(key)
+        self.owner_of(key).is_some()
+    }
+
+    pub fn owner_of(&self, key: &FrontendKey) -> Option<&Owner> {
+        self.claimants.winner(key).map(|owner| &**owner)
+    }
+
+    pub fn service(&self, name: &Name) -> Option<&Service> {
+        self.services.get(name).map(|(_, service)| &**service)
     }
 
     /// The Service behind a frontend; `None` for a pod's host port.
     pub fn service_at(&self, key: &FrontendKey) -> Option<(&Name, &Service)> {
-        match self.winner(key)? {
-            (_, Owner::Service(name)) => Some((name, self.services.get(name)?)),
-            (_, Owner::Pod(_)) => None,
-        }
+        let owner = self.owner_of(key)?;
+        Some((&owner.name, self.service_of(owner)?))
     }
 
     pub fn cluster_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.services.values().flat_map(|service| service.cluster_ips.iter().copied())
+        self.services.values().flat_map(|(_, service)| service.cluster_ips.iter().copied())
     }
 
     /// By port.
@@ -176,14 +215,29 @@ impl ServiceTable {
     /// The LoadBalancer addresses, each with the nodes that may attract its traffic.
     pub fn load_balancers(&self) -> impl Iterator<Item = (IpAddr, &Eligible)> {
         let services =
-            self.balanced.iter().filter_map(|(name, eligible)| Some((self.services.get(name)?, eligible)));
+            self.balanced.iter().filter_map(|(name, eligible)| Some((self.service(name)?, eligible)));
         services
             .flat_map(|(service, eligible)| service.load_balancer_ips.iter().map(move |ip| (*ip, eligible)))
     }
 
+    /// The owners that do not fit in the maps.
+    pub fn cuts(&self) -> impl Iterator<Item = Cut<'_>> {
+        self.room.cuts()
+    }
+
+    /// One refused claim each, of at most `limit` owners. Namespaces take turns, so that none hides another's.
+    pub fn refusals(&self, limit: usize) -> impl Iterator<Item = (&Owner, Problem)> {
+        let mut turns = HashMap::<_, usize>::new();
+        let mut all: Vec<_> = self.claimants.objections().collect();
+        all.sort_by_cached_key(|(owner, ..)| {
+            *turns.entry(owner.tenant()).and_modify(|turn| *turn += 1).or_default()
+        });
+        all.into_iter().take(limit).map(|(owner, objection, key)| (owner, objection.explain(owner, key)))
+    }
+
     /// What could not be read, in Services and in their slices.
     pub fn flaws(&self) -> impl Iterator<Item = (&Name, &Service, &String)> {
-        let services = self.flawed.iter().filter_map(|name| Some((&**name, &**self.services.get(name)?)));
+        let services = self.flawed.iter().filter_map(|name| Some((name, self.service(name)?)));
         services
             .flat_map(|(name, service)| self.flaws_of(name, service).map(move |flaw| (name, service, flaw)))
     }
@@ -196,11 +250,11 @@ impl ServiceTable {
         service.flaws.iter().chain(self.slices_of(name).into_iter().flat_map(|slice| &slice.flaws))
     }
 
-    fn review(&mut self, name: &Rc<Name>) {
+    fn review(&mut self, name: &Name) {
         self.flawed.remove(name);
         self.health_checks.remove(name);
         self.balanced.remove(name);
-        let Some(service) = self.services.get(name) else { return };
+        let Some((_, service)) = self.services.get(name) else { return };
         if self.flaws_of(name, service).next().is_some() {
             self.flawed.insert(name.clone());
         }
@@ -208,7 +262,11 @@ impl ServiceTable {
             let is_local = service.external_policy == TrafficPolicy::Local;
             self.balanced.insert(name.clone(), is_local.then(|| serving_nodes(&self.slices_of(name))));
         }
-        if let Some(port) = service.health_check_port {
+        let is_admitted =
+            |key: &FrontendKey| self.admission.judge(*key, Rank::NodePort, Some(service)).is_ok();
+        if let Some((port, _)) =
+            frontends::health_check_key(service).filter(is_admitted).and_then(|key| key.port)
+        {
             // Terminating endpoints still serve, but the load balancer should move on.
             let endpoints = self.slices_of(name).into_iter().flat_map(|slice| &slice.endpoints);
             let local = endpoints.filter(|endpoint| endpoint.ready && self.place.hosts(endpoint));
@@ -217,25 +275,51 @@ impl ServiceTable {
         }
     }
 
-    fn winner(&self, key: &FrontendKey) -> Option<&(Rank, Owner)> {
-        self.claimants.get(key)?.iter().min()
+    fn touch(&mut self, service: &Name) {
+        self.changed.extend(self.services.get(service).map(|(owner, _)| owner.clone()));
     }
 
-    fn claims_of(&self, owner: &Owner) -> Vec<Claim> {
-        match owner {
-            Owner::Pod(veth) => self.host_ports.get(veth).cloned().unwrap_or_default(),
-            Owner::Service(name) => self.services.get(name).map_or_else(Vec::new, |service| {
-                frontends::of_service(service, &self.slices_of(name), &self.place, &self.allowed_external)
-            }),
+    /// `None` for a pod, and for a Service that is gone or was made anew.
+    fn service_of(&self, owner: &Owner) -> Option<&Service> {
+        self.services.get(&owner.name).filter(|(known, _)| **known == *owner).map(|(_, service)| &**service)
+    }
+
+    fn host_ports_of(&self, owner: &Owner) -> &[Claim] {
+        let entry = owner.veth.as_ref().and_then(|veth| self.host_ports.get(veth));
+        entry.filter(|(known, _)| **known == *owner).map_or(&[], |(_, claims)| claims)
+    }
+
+    fn count_claims(&self, owner: &Owner) -> usize {
+        self.service_of(owner).map_or_else(|| self.host_ports_of(owner).len(), frontends::count_of_service)
+    }
+
+    fn judge(&self, owner: &Owner) -> Judged {
+        let (service, limit) = (self.service_of(owner), self.room.frontends.limit(owner));
+        let claims = match service {
+            Some(service) => frontends::of_service(service, &self.slices_of(&owner.name), &self.place, limit),
+            None => self.host_ports_of(owner).iter().take(limit).cloned().collect(),
+        };
+        let (mut judged, mut seen) = (Judged::default(), HashSet::new());
+        for claim in claims.into_iter().filter(|claim| seen.insert(claim.key)) {
+            judged.topics.extend(Topic::of(claim.key, claim.rank));
+            let Err(objection) = self.admission.judge(claim.key, claim.rank, service) else {
+                judged.admitted.push(claim);
+                continue;
+            };
+            judged.objections.insert((objection, claim.key));
+            judged.admitted.extend(objection.leaves().map(|clients| Claim { clients, ..claim }));
         }
+        if let Some(key) = service.and_then(frontends::health_check_key) {
+            judged.topics.extend(Topic::of(key, Rank::NodePort));
+            judged
+                .objections
+                .extend(self.admission.judge(key, Rank::NodePort, service).err().map(|it| (it, key)));
+        }
+        judged
     }
 
     fn slices_of(&self, service: &Name) -> Vec<&EndpointSlice> {
         let names = self.slices_by_service.get(service).into_iter().flatten();
         names.filter_map(|name| self.slices.get(name)).map(|slice| &**slice).collect()
-    }
-
-    fn shared(&self, name: &Name) -> Rc<Name> {
-        self.services.get_key_value(name).map_or_else(|| Rc::new(name.clone()), |(shared, _)| shared.clone())
     }
 }

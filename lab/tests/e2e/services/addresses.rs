@@ -104,7 +104,7 @@ pub fn a_load_balancer_address_is_served(site: Site) -> Result<()> {
 }
 
 /// The ports of a Service that would capture the test server of the host beyond the gateway.
-fn on_the_servers_port() -> Value {
+pub fn on_the_servers_port() -> Value {
     json!([{"name": "tcp", "protocol": "TCP", "port": PORT}, {"name": "udp", "protocol": "UDP", "port": PORT}])
 }
 

@@ -1,12 +1,12 @@
-//! A full map or a malformed object is reported, and costs nothing else.
+//! An oversized Service or a malformed object is reported, and costs nothing else.
 
 use anyhow::{Result, ensure};
 use bootlace_lab::{Families, PORT};
 use serde_json::json;
 
 use super::fixture::{Site, both_protocols};
-use super::probe::{refused, served, settles, silent};
-use super::{checks, in_turn, installed, pair};
+use super::probe::{served, settles, silent};
+use super::{capture, checks, in_turn, installed, pair, together};
 use crate::support::{await_failing_status, await_warning, own_cluster};
 
 const BACKENDS: u64 = 256;
@@ -15,9 +15,12 @@ const BACKENDS: u64 = 256;
 fn one_bad_service_harms_no_other() -> Result<()> {
     own_cluster(pair(Families::Ipv4), |lab| {
         let cluster = installed(lab, &json!({"bpf": {"backends": BACKENDS}}))?;
+        together(&cluster, capture::CHECKS)?;
+        // A tenant's refused claims fail nobody's `status`.
+        lab.await_healthy()?;
         in_turn(
             &cluster,
-            checks![a_full_map_is_reported_until_there_is_room, a_malformed_object_is_reported_until_mended],
+            checks![an_oversized_service_is_cut_and_named, a_malformed_object_is_reported_until_mended],
         )
     })
 }
@@ -30,7 +33,7 @@ fn is_reported(site: Site, reason: &str, words: &[&str]) -> Result<()> {
     await_failing_status(|| site.lab.bootlace(), &[], words)
 }
 
-fn a_full_map_is_reported_until_there_is_room(site: Site) -> Result<()> {
+fn an_oversized_service_is_cut_and_named(site: Site) -> Result<()> {
     let earlier = site.service(json!({}), &[&site.far])?;
     served(&site.inside(), earlier.cluster_ip(), &["far"])?;
     let hog = site.bare_service(json!({}))?;
@@ -39,21 +42,19 @@ fn a_full_map_is_reported_until_there_is_room(site: Site) -> Result<()> {
         .collect();
     hog.set_slice("main", json!([{"name": "tcp", "port": PORT}]), &many)?;
 
-    is_reported(site, "MapFull", &["bpf.backends"])?;
-    settles("the metrics to show a full map", || {
+    is_reported(site, "MapFull", &[&hog.name, "bpf.backends"])?;
+    settles("the metrics to show a nearly full map", || {
         let [entries, capacity] = ["entries", "capacity"]
             .map(|what| site.metric(1, &format!(r#"bootlace_map_{what}{{map="backends"}}"#)));
-        ensure!((entries?, capacity?) == (BACKENDS, BACKENDS));
+        ensure!(capacity? == BACKENDS && entries? >= BACKENDS / 16 * 15);
         Ok(())
     })?;
-    // A change that needs no more room still applies.
-    earlier.set_backends(&[&site.near])?;
-    served(&site.inside(), earlier.cluster_ip(), &["near"])?;
-
+    earlier.set_backends(&[&site.near, &site.far_host])?;
+    served(&site.inside(), earlier.cluster_ip(), &["near", "far-host"])?;
     let later = site.service(json!({}), &[&site.far])?;
-    refused(&site.inside(), later.cluster_ip())?;
-    site.api.delete(&hog.path())?;
     served(&site.inside(), later.cluster_ip(), &["far"])?;
+
+    site.api.delete(&hog.path())?;
     site.lab.await_healthy()
 }
 

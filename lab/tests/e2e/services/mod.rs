@@ -7,6 +7,7 @@
 mod addresses;
 mod backends;
 mod capacity;
+mod capture;
 mod conformance;
 mod differential;
 pub mod fixture;

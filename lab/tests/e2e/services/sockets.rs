@@ -8,13 +8,14 @@ use bootlace_lab::{Connection, PORT, Run, wait_for};
 use serde_json::json;
 
 use super::fixture::Site;
-use super::probe::{Client, all_reach, connected, served, ways};
+use super::probe::{Client, all_reach, connected, served, served_over, ways};
 use super::{Check, checks};
 
 pub const CHECKS: &[Check] = checks![
     sockets_in_every_cgroup_are_translated_at_connect,
     getpeername_shows_the_service,
     a_socket_on_a_privileged_port_keeps_it_and_the_services_address,
+    a_socket_that_dials_smb_keeps_the_services_address,
     an_ipv6_socket_reaches_a_mapped_ipv4_service,
 ];
 
@@ -55,6 +56,18 @@ fn a_socket_on_a_privileged_port_keeps_it_and_the_services_address(site: Site) -
     ensure!(seen.port() == source.port(), "the backend sees {seen}");
     let peer = peer_on_the_wire(&site.host, &mount)?;
     ensure!(peer == web.cluster_ip(), "the socket is connected to {peer}");
+    Ok(())
+}
+
+/// The kernel's SMB client binds no port.
+fn a_socket_that_dials_smb_keeps_the_services_address(site: Site) -> Result<()> {
+    let web = site.service(json!({"ports": [{"name": "tcp", "port": 445}]}), &[&site.far])?;
+    let share = SocketAddr::new(web.cluster_ip().ip(), 445);
+    served_over(&[Tcp], &[&site.host], share, &["far"])?;
+    let peer = wait_for("a connection with a port of its own", || {
+        peer_on_the_wire(&site.host, &site.host.net.connect(Tcp, share)?)
+    })?;
+    ensure!(peer == share, "the socket is connected to {peer}");
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use bootlace_datapath::bpf::{PIN_ROOT, read_frontends};
-use bootlace_model::services::{Frontend, FrontendKey};
+use bootlace_model::services::{Clients, Frontend, FrontendKey};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -57,6 +57,7 @@ fn to_json((key, frontend): (&FrontendKey, &Frontend)) -> Value {
         "address": key.address,
         "port": key.port.map(|(port, _)| port),
         "protocol": key.port.map(|(_, protocol)| protocol),
+        "clients": frontend.clients,
         "backends": frontend.backends,
         "outsideBackends": frontend.outside_backends,
         "affinitySeconds": frontend.affinity_seconds,
@@ -67,6 +68,8 @@ fn to_json((key, frontend): (&FrontendKey, &Frontend)) -> Value {
 fn describe(frontend: &Frontend) -> String {
     let notes = [
         Some(list(&frontend.backends)),
+        (frontend.clients == Clients::Inside).then(|| "only for this node and its pods".into()),
+        (frontend.clients == Clients::Outside).then(|| "only for packets from the network".into()),
         frontend.outside_backends.as_ref().map(|backends| format!("from outside: {}", list(backends))),
         frontend.affinity_seconds.map(|seconds| format!("affinity: {seconds} s")),
         frontend.source_ranges.as_ref().map(|ranges| format!("only from: {}", list(ranges))),

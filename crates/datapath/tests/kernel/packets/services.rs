@@ -1,10 +1,12 @@
 //! Translation to a backend, and back.
 
 use std::collections::HashSet;
+use std::net::Ipv4Addr;
 
 use bootlace_datapath::bpf::layout::{FIRST_KERNEL_NAT_PORT, MARK_FROM_ROUTER, MARK_MASQUERADE, MARK_SEEN};
+use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Sctp, Tcp, Udp};
-use bootlace_model::services::{Frontend, FrontendKey};
+use bootlace_model::services::{Clients, Frontend, FrontendKey};
 
 use super::*;
 use crate::fixture::addresses::{FAR_HOST, Twin, pod, router};
@@ -167,6 +169,41 @@ fn a_service_that_cannot_serve_refuses_or_keeps_silent() {
             let outcome = bench.send(hook, &Packet::first(protocol, client, frontend));
             assert_eq!(outcome.fate, fate, "{family} {protocol} {client} to {frontend}");
         }
+    });
+}
+
+#[test]
+fn a_frontend_for_one_side_leaves_the_other_alone() {
+    let external = at(Ipv4Addr::new(203, 0, 113, 1), 80);
+    on_the_bench(|bench| {
+        for (clients, protocol) in [Clients::Inside, Clients::Outside]
+            .into_iter()
+            .flat_map(|it| PROTOCOLS.map(|protocol| (it, protocol)))
+        {
+            bench.forget_flows();
+            bench.serve_as(protocol, external, &Frontend { clients, ..backed_by(bench.family, &[BACKEND]) });
+            for (hook, client, side) in [
+                (FromPod(POD), CLIENT, Clients::Inside),
+                (ToUplink, HOST_CLIENT, Clients::Inside),
+                (FromUplink, OUTSIDE_CLIENT, Clients::Outside),
+            ] {
+                let request = Packet::first(protocol, client, external);
+                let is_translated = bench.send(hook, &request).bytes != request.encode(bench.family);
+                assert_eq!(is_translated, side == clients, "{protocol} at {hook:?} to {clients:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn no_packet_reaches_a_host_port_on_loopback() {
+    let loopback = at(Ipv4Addr::LOCALHOST, 80);
+    on_the_bench(|bench| {
+        // Its IPv6 twin is no loopback address.
+        bench.family = Family::V4;
+        bench.serve(Tcp, loopback, &[BACKEND]);
+        let request = Packet::first(Tcp, OUTSIDE_CLIENT, loopback);
+        bench.expect(FromUplink, &request, Passed(0), &request);
     });
 }
 

@@ -12,12 +12,12 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use bootlace_lab::Transport::{Tcp, Udp};
-use bootlace_lab::{Families, Lab, Pod, ProxyMode, Spec, Transport};
+use bootlace_lab::{Families, Family, Lab, Pod, ProxyMode, Spec, Transport};
 use fastrand::Rng;
 use serde_json::json;
 
 use self::cases::{Case, Target};
-use super::fixture::Cluster;
+use super::fixture::{Cluster, balancer_range};
 use super::installed;
 use super::probe::{Client, SILENCE, served};
 use crate::support::own_cluster;
@@ -33,7 +33,8 @@ fn random_services_behave_as_under_kube_proxy() -> Result<()> {
     own_cluster(spec.clone(), |lab| {
         let reference =
             Lab::boot(Spec { reference_cni: true, kube_proxy: Some(ProxyMode::Nftables), ..spec })?;
-        let ours = Side::new(installed(lab, &json!({}))?)?;
+        let allowed = [Family::V4, Family::V6].map(balancer_range);
+        let ours = Side::new(installed(lab, &json!({"externalIPs": {"allowedCIDRs": allowed}}))?)?;
         let theirs = Side::new(Cluster::new(&reference)?)?;
         let mut random = Rng::with_seed(seed);
         (1..=ROUNDS).try_for_each(|round| {

@@ -1,16 +1,25 @@
+mod admission;
+mod shares;
+
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use super::*;
 use crate::net::Protocol;
 use crate::objects::*;
+use crate::settings::Settings;
 
 fn name(name: &str) -> Name {
     Name::new("shop", name)
 }
 
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
 fn service(cluster_ip: &str) -> Service {
     let port = ServicePort { name: "http".into(), protocol: Protocol::Tcp, port: 80, node_port: None };
-    Service { cluster_ips: vec![cluster_ip.parse().unwrap()], ports: vec![port], ..Service::default() }
+    Service { cluster_ips: vec![ip(cluster_ip)], ports: vec![port], ..Service::default() }
 }
 
 fn endpoint(last_byte: u8, node: &str) -> Endpoint {
@@ -34,17 +43,26 @@ fn slice(of: &str, endpoints: Vec<Endpoint>) -> EndpointSlice {
     EndpointSlice { service: name(of), ports: vec![port], endpoints, flaws: Vec::new() }
 }
 
+fn host_port(host_ip: Option<&str>, host_port: u16) -> HostPort {
+    HostPort { host_ip: host_ip.map(ip), host_port, container_port: 80, protocol: Protocol::Tcp }
+}
+
+fn empty_table(settings: &str) -> ServiceTable {
+    ServiceTable::new(Name::new("", "here"), &Settings::from_json(settings).unwrap())
+}
+
 fn table_with(service: Service, endpoints: Vec<Endpoint>) -> ServiceTable {
-    let mut table = ServiceTable::new(vec!["192.0.2.0/24".parse().unwrap(), "10.43.0.0/16".parse().unwrap()]);
-    table.set_place(Place { node: "here".into(), zone: Some("east".into()) });
+    let mut table = empty_table("{}");
+    let here = Node { zone: Some("east".into()), ..Node::default() };
+    table.apply_node(Change::Applied(Name::new("", "here"), here));
     table.apply_service(Change::Applied(name("web"), service));
     table.apply_slice(Change::Applied(name("web-1"), slice("web", endpoints)));
     table
 }
 
 fn changes(table: &mut ServiceTable) -> BTreeMap<String, Option<Frontend>> {
-    let keys = table.take_changes();
-    table.frontends(keys).map(|(key, frontend)| (key.to_string(), frontend)).collect()
+    let keys = table.take_changes().unwrap_or_default();
+    table.frontends(&keys).map(|(key, frontend)| (key.to_string(), frontend)).collect()
 }
 
 fn last_bytes(backends: &[std::net::SocketAddr]) -> Vec<u8> {
@@ -101,20 +119,6 @@ fn a_local_external_policy_binds_only_outsiders_and_fails_its_health_check_while
 }
 
 #[test]
-fn external_ips_respect_the_allow_list_and_never_take_a_cluster_ip() {
-    let mut table = table_with(service("10.43.0.5"), vec![endpoint(1, "here")]);
-    let external_ips = ["10.43.0.5", "192.0.2.1", "8.8.8.8"].map(|ip| ip.parse().unwrap()).into();
-    table.apply_service(Change::Applied(name("a-thief"), Service { external_ips, ..service("10.43.0.6") }));
-    let all = changes(&mut table);
-    assert_eq!(last_bytes(&all["10.43.0.5:80/TCP"].as_ref().unwrap().backends), [1]);
-    assert!(all.contains_key("192.0.2.1:80/TCP") && !all.contains_key("8.8.8.8:80/TCP"));
-
-    table.apply_service(Change::Deleted(name("web")));
-    let after = changes(&mut table);
-    assert_eq!((&after["10.43.0.5:80/TCP"], &after["10.43.0.5"]), (&Some(Frontend::default()), &None));
-}
-
-#[test]
 fn a_relist_applies_missed_deletions_and_touches_nothing_else() {
     let mut table = table_with(service("10.43.0.5"), vec![endpoint(1, "here")]);
     table.apply_service(Change::Applied(name("gone"), service("10.43.0.6")));
@@ -139,19 +143,18 @@ fn slices_add_up_and_may_change_service() {
 
 #[test]
 fn host_ports_follow_the_family_of_their_host_ip() {
-    let mut table = ServiceTable::default();
-    let port = |host_ip: Option<&str>, host_port| HostPort {
-        host_ip: host_ip.map(|ip| ip.parse().unwrap()),
-        host_port,
-        container_port: 80,
-        protocol: Protocol::Tcp,
-    };
+    let mut table = empty_table("{}");
     let addresses = ["10.42.0.2".parse().unwrap(), "fd00::2".parse().unwrap()];
-    table.set_host_ports("veth", &addresses, &[port(None, 80), port(Some("127.0.0.1"), 81)]);
+    table.set_host_ports(
+        &name("pod"),
+        "veth",
+        &addresses,
+        &[host_port(None, 80), host_port(Some("127.0.0.1"), 81)],
+    );
     assert_eq!(
         Vec::from_iter(changes(&mut table).into_keys()),
         ["0.0.0.0:80/TCP", "127.0.0.1:81/TCP", "[::]:80/TCP"]
     );
-    table.set_host_ports("veth", &[], &[]);
+    table.set_host_ports(&name("pod"), "veth", &[], &[]);
     assert_eq!(Vec::from_iter(changes(&mut table).into_values()), [None, None, None]);
 }

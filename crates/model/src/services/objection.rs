@@ -1,0 +1,67 @@
+//! Why a claim is not served, or not to every client.
+
+use super::frontends::{Clients, FrontendKey};
+use super::owner::Owner;
+use crate::report::Problem;
+
+/// Those that refuse a claim altogether sort first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Objection {
+    /// With whose port it is.
+    ReservedPort(&'static str),
+    NodePort,
+    SpecialAddress,
+    PodAddress,
+    ClusterIp,
+    ForeignHostIp,
+    Outranked,
+    NotAllowed,
+    NotAllowedInside,
+    NotAllowedOutside,
+}
+
+impl Objection {
+    /// Who is served in spite of it.
+    pub fn leaves(self) -> Option<Clients> {
+        match self {
+            Self::NotAllowedInside => Some(Clients::Outside),
+            Self::NotAllowedOutside => Some(Clients::Inside),
+            _ => None,
+        }
+    }
+
+    pub fn explain(self, owner: &Owner, key: FrontendKey) -> Problem {
+        const OTHER_PORT: &str = "use another port";
+        const OTHER_ADDRESS: &str = "use another address";
+        const ALLOW: &str = "have the cluster's administrator add the address to externalIPs.allowedCIDRs";
+        let reserved;
+        let (cause, fix) = match self {
+            Self::ReservedPort(holder) => {
+                reserved = format!("that port is reserved for {holder}");
+                (&*reserved, OTHER_PORT)
+            }
+            Self::NodePort => ("that port is a Service's nodePort or healthCheckNodePort", OTHER_PORT),
+            Self::SpecialAddress => (
+                "that address is unspecified, loopback, link-local, multicast or a cloud's metadata service",
+                OTHER_ADDRESS,
+            ),
+            Self::PodAddress => ("that address is in a pod CIDR", OTHER_ADDRESS),
+            Self::ClusterIp => ("that address is a ClusterIP", OTHER_ADDRESS),
+            Self::ForeignHostIp => (
+                "the node does not have that address now",
+                "remove hostIP, or give one of the node's addresses",
+            ),
+            Self::Outranked => ("another Service or pod has it", "use another address or port"),
+            Self::NotAllowed | Self::NotAllowedOutside => {
+                ("that address is not in externalIPs.allowedCIDRs", ALLOW)
+            }
+            Self::NotAllowedInside => ("that address is neither a node's nor in loadBalancer.pools", ALLOW),
+        };
+        let (reason, outcome) = match self.leaves() {
+            Some(Clients::Outside) => ("ExternalIPRestricted", "is served only to packets from the network"),
+            Some(_) => ("ExternalIPRestricted", "is served only to pods and nodes"),
+            None => ("AddressRefused", "is not served"),
+        };
+        Problem::new(reason, format!("{key} of {owner} {outcome}: {cause}"), fix)
+    }
+}

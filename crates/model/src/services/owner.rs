@@ -1,0 +1,43 @@
+//! Who claims a frontend.
+
+use std::fmt;
+
+use crate::objects::{Name, Service};
+
+/// A Service, or a pod with host ports. Older Services sort first, and so win ties.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Owner {
+    created: Box<str>,
+    pub name: Name,
+    /// Set for a pod.
+    pub veth: Option<Box<str>>,
+}
+
+impl Owner {
+    pub(super) fn service(name: &Name, service: &Service) -> Self {
+        Self { created: service.created.clone(), name: name.clone(), veth: None }
+    }
+
+    pub(super) fn pod(name: &Name, veth: &str) -> Self {
+        Self { created: Box::default(), name: name.clone(), veth: Some(veth.into()) }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        if self.veth.is_some() { "Pod" } else { "Service" }
+    }
+
+    /// Its namespace. The API's Service is a tenant of its own, which sorts before all others.
+    pub(super) fn tenant(&self) -> &str {
+        if self.veth.is_none() && is_the_api(&self.name) { "" } else { &self.name.namespace }
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind(), self.name)
+    }
+}
+
+pub(super) fn is_the_api(service: &Name) -> bool {
+    (&*service.namespace, &*service.name) == ("default", "kubernetes")
+}
