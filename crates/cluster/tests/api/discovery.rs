@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::mem::{Discriminant, discriminant};
+use std::ops::Range;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use bootlace_cluster::operator::ClusterArgs;
 use bootlace_cluster::{Api, ApiOptions, ApiState, Freshness, Places};
 use bootlace_model::objects::{Change, Update};
 use bootlace_model::report::ApiPath;
+use futures::stream::{self, StreamExt};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use tokio::net::TcpListener;
@@ -192,6 +194,11 @@ async fn a_first_list_from_the_cache_is_whole_and_its_watch_goes_on() {
 /// So many that no periodic list of them comes within a test's patience.
 const NODES: usize = 240;
 
+/// A few at a time: each takes a connection, and a busy machine cannot make hundreds at once.
+async fn add_nodes(server: &Server, numbers: Range<usize>) {
+    stream::iter(numbers).for_each_concurrent(8, async |n| server.add_node(&format!("n{n}")).await).await;
+}
+
 #[tokio::test]
 async fn no_change_is_missed_through_a_hang_and_a_restore() {
     let plane = ControlPlane::new();
@@ -200,7 +207,7 @@ async fn no_change_is_missed_through_a_hang_and_a_restore() {
     first.install(&[]);
     first.add_service("old").await;
     plane.enrol(&first, "b").await;
-    futures::future::join_all((0..NODES).map(async |n| first.add_node(&format!("n{n}")).await)).await;
+    add_nodes(&first, 0..NODES).await;
     let api = plane.agent(&first, "a").await;
     run(Command::new("cp").arg("-a").arg(plane.path("etcd")).arg(plane.path("backup"))).unwrap();
 
@@ -232,8 +239,7 @@ async fn no_change_is_missed_through_a_hang_and_a_restore() {
     state_when(&api, |state| state.path.as_ref().is_ok_and(|path| path.address == "192.0.2.1:6443")).await;
 
     // The agent's position must lie well beyond anything that the restored etcd reaches by itself.
-    futures::future::join_all((NODES..NODES + 100).map(async |n| second.add_node(&format!("n{n}")).await))
-        .await;
+    add_nodes(&second, NODES..NODES + 100).await;
     second.add_service("last").await;
     second.delete("/api/v1/namespaces/default/services/new").await;
     view.until(&mut updates, |view| view.has_services(["kubernetes", "last"])).await;
