@@ -106,7 +106,9 @@ fn explain(
         }
         _ if let Some(transport) = filtered => (
             format!("{transport} between pod addresses is lost on the {path} path, while other packets pass"),
-            format!("have the network's firewalls allow {transport} between all pod addresses"),
+            format!(
+                "if the agents are being upgraded, let that finish; else allow {transport} between pod addresses in the network's firewalls"
+            ),
         ),
         Path::WireGuard => (
             format!("not through WireGuard on UDP port {wireguard_port}"),
