@@ -30,6 +30,8 @@ pub struct Files {
     pub paths: BTreeSet<PathBuf>,
     /// Those that the user named one by one.
     pub named: HashSet<PathBuf>,
+    /// Folders that could not be listed, and links to files that were not followed, each with the cause.
+    pub passed_over: Vec<(PathBuf, String)>,
     loaded: RefCell<HashMap<PathBuf, Rc<Source>>>,
     claimed: RefCell<HashSet<PathBuf>>,
 }
@@ -42,6 +44,7 @@ impl Files {
             roots: Vec::new(),
             paths: BTreeSet::new(),
             named: HashSet::new(),
+            passed_over: Vec::new(),
             loaded: RefCell::default(),
             claimed: RefCell::default(),
         }
@@ -95,7 +98,10 @@ impl Files {
             let entries = match fs::read_dir(&dir) {
                 Ok(entries) => entries,
                 Err(cause) if dir == root => return Err(self.unreadable(&dir, cause)),
-                Err(_) => continue,
+                Err(cause) => {
+                    self.passed_over.push((dir, cause.to_string()));
+                    continue;
+                }
             };
             for entry in entries.flatten() {
                 let (path, Ok(kind)) = (entry.path(), entry.file_type()) else { continue };
@@ -108,6 +114,8 @@ impl Files {
                     // Inventories share their variables by a link. No other link to a folder is followed.
                     let nested = dir.components().any(|part| part.as_os_str() == name);
                     pending.extend((!nested && self.contains(&path)).then_some(path));
+                } else if kind.is_symlink() && !path.is_dir() {
+                    self.passed_over.push((path, "it links to no file below the paths given".into()));
                 }
             }
             if self.paths.len() > limits::FILES {

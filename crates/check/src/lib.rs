@@ -37,7 +37,7 @@ use std::rc::Rc;
 pub use assume::Assumption;
 pub use finding::{Finding, Kind, Severity};
 pub use fix::FixedFile;
-pub use manifests::{Manifest, manifests};
+pub use manifests::{Manifest, Unread, manifests};
 pub use migrate::WARNING as MIGRATION_WARNING;
 pub use report::Report;
 pub use report::redact::clean as printable;

@@ -18,14 +18,19 @@ pub fn parse(source: &Rc<Source>) -> Result<Vec<Value>, SyntaxError> {
     parse_text(&source.text, &|range| (source.span(range), true))
 }
 
+/// The documents in a part of a file. `budget` is what the aliases of all its parts may still expand to.
+pub fn parse_part(part: &Span, budget: &mut usize) -> Result<Vec<Value>, SyntaxError> {
+    parse_within(part.text(), &|range| (part.part(range), true), budget)
+}
+
 pub fn parse_text(text: &str, locate: Locate) -> Result<Vec<Value>, SyntaxError> {
-    let mut builder = Builder {
-        locate,
-        open: Vec::new(),
-        anchors: HashMap::new(),
-        budget: limits::EXPANSION,
-        documents: Vec::new(),
-    };
+    let mut budget = limits::EXPANSION;
+    parse_within(text, locate, &mut budget)
+}
+
+fn parse_within(text: &str, locate: Locate, budget: &mut usize) -> Result<Vec<Value>, SyntaxError> {
+    let mut builder =
+        Builder { locate, open: Vec::new(), anchors: HashMap::new(), budget, documents: Vec::new() };
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| {
             let at = error.marker().byte_offset().unwrap_or(0);
@@ -54,7 +59,7 @@ struct Builder<'a> {
     locate: Locate<'a>,
     open: Vec<Collection>,
     anchors: HashMap<usize, Value>,
-    budget: usize,
+    budget: &'a mut usize,
     documents: Vec<Value>,
 }
 
@@ -101,7 +106,7 @@ impl Builder<'_> {
             Event::Alias { anchor_id, .. } => {
                 let value =
                     self.anchors.get(&anchor_id).ok_or("an alias refers to the value that holds it")?;
-                if !value.fits(&mut self.budget, limits::DEPTH + 1 - self.open.len()) {
+                if !value.fits(self.budget, limits::DEPTH + 1 - self.open.len()) {
                     let (values, levels) = (limits::EXPANSION, limits::DEPTH);
                     return Err(format!(
                         "its aliases expand past the limit of {values} values or {levels} levels"

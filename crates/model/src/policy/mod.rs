@@ -7,6 +7,7 @@
 mod compiler;
 mod identities;
 mod numbers;
+pub mod path;
 mod ranges;
 mod rules;
 mod spec;

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::slice;
 
 use super::compiler::{Compiler, LocalPod};
+use super::path::{Party, Path, Source};
 use super::spec::{Direction, Peer, Policies, Policy, Rule};
 use crate::directory::{Changes, Directory};
 use crate::net::{Family, Protocol};
@@ -15,6 +16,12 @@ use crate::settings::Capacities;
 pub struct End<'a> {
     pub pod: Option<&'a Name>,
     pub address: Option<IpAddr>,
+}
+
+impl<'a> From<&'a Party> for End<'a> {
+    fn from(party: &'a Party) -> Self {
+        Self { pod: party.pod.as_ref(), address: party.address }
+    }
 }
 
 pub struct Question<'a> {
@@ -34,6 +41,60 @@ pub struct Judgement {
     pub allowed_by: Vec<RuleName>,
     /// These would allow it if the peer's address, which is not known, lay in their `ipBlock`.
     pub undecided: Vec<RuleName>,
+}
+
+impl Path {
+    /// What the client's policies say: of the first destination that they deny, or else of the last.
+    pub fn egress(&self, client: &Party, policies: &Policies, directory: &Directory) -> Judgement {
+        let mut judgement = Judgement::default();
+        for (to, port) in &self.egress {
+            let question = Question { from: client.into(), to: to.into(), port: (*port, self.port.1) };
+            judgement = question.judge(Direction::Egress, policies, directory);
+            if !judgement.allowed {
+                break;
+            }
+        }
+        judgement.allowed |= self.is_to_itself(client);
+        judgement
+    }
+
+    /// What the server's policies say of the source that they see.
+    pub fn ingress(&self, client: &Party, policies: &Policies, directory: &Directory) -> Judgement {
+        let ask = |from| {
+            let question = Question { from, to: (&self.server).into(), port: self.port };
+            question.judge(Direction::Ingress, policies, directory)
+        };
+        let at = |address: &IpAddr| End { pod: None, address: Some(*address) };
+        let mut judgement = match &self.source {
+            Source::Client | Source::Hairpin { .. } => ask(client.into()),
+            Source::OwnNode { .. } => Judgement { allowed: true, ..ask(client.into()) },
+            Source::OutOfRange(_) => Judgement::default(),
+            Source::Masqueraded { address, .. } | Source::Forwarded { gateway: address, .. } => {
+                ask(at(address))
+            }
+            Source::NodeSocket { gateway, addresses, .. } => {
+                addresses.iter().map(|address| ask(at(address))).fold(ask(at(gateway)), Judgement::or)
+            }
+        };
+        judgement.allowed |= self.is_to_itself(client);
+        judgement
+    }
+
+    /// No policy keeps a pod from itself. Two ends of one workload without addresses are two of its replicas.
+    pub fn is_to_itself(&self, client: &Party) -> bool {
+        let stays = matches!(self.source, Source::Client | Source::Hairpin { .. });
+        stays && client.address.is_some() && client.address == self.server.address
+    }
+}
+
+impl Judgement {
+    fn or(mut self, other: Self) -> Self {
+        self.allowed |= other.allowed;
+        self.allowed_by.extend(other.allowed_by);
+        self.allowed_by.sort();
+        self.allowed_by.dedup();
+        self
+    }
 }
 
 impl Question<'_> {

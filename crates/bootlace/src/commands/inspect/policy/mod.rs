@@ -2,8 +2,14 @@
 
 mod answer;
 mod files;
+mod left_out;
 mod live;
-mod world;
+mod network;
+mod objects;
+mod parties;
+mod policies;
+mod render;
+mod trace;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -16,13 +22,15 @@ use bootlace_model::net::Protocol;
 use bootlace_model::objects::Name;
 
 use self::answer::Answer;
+use self::live::Cluster;
+use self::trace::Trace;
 use super::text::Format;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Say whether NetworkPolicies let one connection through, and which rule decides
     ///
-    /// Exits with 0 if it is allowed, with 1 if it is denied, and with 2 if there is no verdict.
+    /// Exits with 0 if it is allowed, with 1 if it is denied to any backend, and with 2 if there is no verdict.
     Verdict(Args),
 }
 
@@ -31,13 +39,16 @@ pub enum Command {
 pub struct Args {
     /// The client: a pod, a workload or an address
     #[arg(long, value_name = "NS/NAME|IP")]
-    from: Party,
-    /// The server, likewise. For a Service, name the workload behind it
+    from: Target,
+    /// The server, likewise. An address may be a Service's, or a node's with a NodePort or hostPort
     #[arg(long, value_name = "NS/NAME|IP")]
-    to: Party,
-    /// The server's own port, such as 8080 or 53/UDP
+    to: Target,
+    /// The port that the client dials, such as 8080 or 53/UDP
     #[arg(long, value_name = "PORT[/PROTOCOL]", value_parser = port)]
     port: (u16, Protocol),
+    /// The node by which a client from outside enters the cluster
+    #[arg(long, value_name = "NODE")]
+    via: Option<String>,
     /// Judge the manifests in this folder or file, and ask no cluster
     #[arg(long, value_name = "DIR", conflicts_with_all = ["kubeconfig", "context", "server"])]
     files: Vec<PathBuf>,
@@ -48,8 +59,9 @@ pub struct Args {
     cluster: ClusterArgs,
 }
 
+/// An end of the connection, as the user typed it.
 #[derive(Clone)]
-enum Party {
+enum Target {
     Address(IpAddr),
     /// `kind` tells workloads of one name apart.
     Named {
@@ -58,7 +70,7 @@ enum Party {
     },
 }
 
-impl FromStr for Party {
+impl FromStr for Target {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -101,11 +113,16 @@ impl Command {
 
 impl Args {
     async fn answer(&self) -> anyhow::Result<Answer> {
-        let mut world = match self.files.is_empty() {
-            true => live::read(&self.cluster, [&self.from, &self.to]).await?,
-            false => files::read(&self.files, self.cluster.namespace.as_deref().unwrap_or("default"))?,
+        let cluster = if self.files.is_empty() { Some(Cluster::connect(&self.cluster).await?) } else { None };
+        let mut objects = match &cluster {
+            Some(cluster) => cluster.ends(self).await?,
+            None => files::read(&self.files, self.cluster.namespace.as_deref().unwrap_or("default"))?,
         };
-        let (from, to) = (world.find(&self.from)?, world.find(&self.to)?);
-        Answer::new(&world, &from, &to, self.port)
+        let mut trace = Trace::new(&objects, self)?;
+        if let Some(cluster) = &cluster {
+            cluster.add_policies(&mut objects, trace.namespaces()).await?;
+        }
+        let policies = policies::read(&objects, &mut trace)?;
+        Answer::new(&trace, &policies)
     }
 }

@@ -1,21 +1,45 @@
 //! `bootlace policy verdict --files`. The end-to-end tests ask a live cluster.
 
+mod paths;
+mod reading;
+
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
 const POLICIES: &str = include_str!("shop/policies.yaml");
+const WORKLOADS: &str = include_str!("shop/workloads.yaml");
 
-/// The exit code and all output, for the shop's workloads under these policies.
-fn verdict(policies: &str, arguments: &str) -> (i32, String) {
-    let dir = tempfile::tempdir().unwrap();
-    fs::write(dir.path().join("workloads.yaml"), include_str!("shop/workloads.yaml")).unwrap();
-    fs::write(dir.path().join("policies.yml"), policies).unwrap();
+/// The exit code and all output.
+type Outcome = (i32, String);
+
+fn verdict_in(dir: &Path, arguments: &str) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bootlace"));
-    command.current_dir(&dir).args(["policy", "verdict", "--files", "."]).args(arguments.split(' '));
+    command.current_dir(dir).args(["policy", "verdict", "--files", "."]).args(arguments.split(' '));
     let output = command.output().unwrap();
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+fn folder(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
+    dir
+}
+
+fn verdict_on(files: &[(&str, &str)], arguments: &str) -> Outcome {
+    verdict_in(folder(files).path(), arguments)
+}
+
+/// For the shop's workloads under these policies.
+fn verdict(policies: &str, arguments: &str) -> Outcome {
+    verdict_on(&[("workloads.yaml", WORKLOADS), ("policies.yml", policies)], arguments)
+}
+
+#[track_caller]
+fn expect((exit, output): Outcome, code: i32, words: &str) {
+    assert!(exit == code && output.contains(words), "expected {code} and {words:?}, got {exit}:\n{output}");
 }
 
 #[test]
@@ -69,18 +93,6 @@ fn a_policy_that_the_api_server_would_refuse_gives_no_verdict() {
         let (exit, output) =
             verdict(&POLICIES.replace(right, wrong), "--from shop/cart --to shop/db --port 1");
         assert!(exit == 2 && output.contains(words), "{wrong}: exit {exit}\n{output}");
-    }
-}
-
-#[test]
-fn no_policy_is_passed_over_in_silence() {
-    for wrong in ["kind: networkpolicy", "kind:", "kind: CiliumNetworkPolicy"] {
-        let policies = POLICIES.replace("kind: NetworkPolicy", wrong);
-        let (_, output) = verdict(&policies, "--from shop/cart --to shop/db --port 1");
-        assert!(
-            output.contains("policies.yml:1 is left out") && output.contains("hold no NetworkPolicy"),
-            "{output}"
-        );
     }
 }
 
