@@ -104,7 +104,8 @@ impl Dice {
         expression
     }
 
-    fn block(&mut self) -> Value {
+    /// An `ipBlock`.
+    pub fn block(&mut self) -> Value {
         let address = pick(&mut self.rng, &self.addresses);
         let range = self.range_around(address, 0);
         let mut except = Vec::new();

@@ -1,15 +1,14 @@
 //! Nine pods probe each other, by address and by Service, under random policies.
 
-use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bootlace_lab::{Api, Lab, Pod, Service, Transport, wait_for};
+use bootlace_lab::{Lab, Service, Transport, wait_for};
 use bootlace_lab_policies::{Cluster, Dice};
 use serde_json::json;
 
 use super::probe::{Member, dice, probe};
-use super::{SILENCE, isolate, pod_in};
+use super::rounds::Rounds;
 use crate::shared::clusters::{NATIVE, TUNNEL};
 
 const NAMESPACES: [&str; 3] = ["matrix-x", "matrix-y", "matrix-z"];
@@ -33,25 +32,22 @@ fn play(lab: &Lab, seed: u64) -> Result<()> {
 
     let (mut allowed, mut cells) = (0, 0);
     for set in 0..SETS_PER_MODE {
-        matrix.enforce(set, (0..dice.rng.u8(2..7)).map(|n| dice.policy(&format!("p{n}"))).collect())?;
+        matrix.cluster.policies = (0..dice.rng.u8(2..7)).map(|n| dice.policy(&format!("p{n}"))).collect();
+        matrix.rounds.enforce(&matrix.cluster.policies)?;
         let verdicts = probe(&matrix.members, &matrix.cluster, set.into(), Duration::from_secs(60))
             .with_context(|| format!("under {}", json!(matrix.cluster.policies)))?;
         allowed += verdicts.iter().filter(|allowed| **allowed).count();
         cells += verdicts.len();
     }
     ensure!((cells / 5..cells * 4 / 5).contains(&allowed), "{allowed} of {cells} cells were to be allowed");
-    NAMESPACES
-        .iter()
-        .chain([&SIGNALS])
-        .try_for_each(|name| matrix.api.delete(&format!("/api/v1/namespaces/{name}")))
+    let api = lab.api()?;
+    NAMESPACES.iter().chain([&SIGNALS]).try_for_each(|name| api.delete(&format!("/api/v1/namespaces/{name}")))
 }
 
 struct Matrix<'a> {
-    api: Api,
     cluster: Cluster,
     members: Vec<Member<'a>>,
-    /// One on each node. Their own policy tells when a node has caught up.
-    signals: Vec<Pod<'a>>,
+    rounds: Rounds<'a>,
 }
 
 impl<'a> Matrix<'a> {
@@ -68,10 +64,7 @@ impl<'a> Matrix<'a> {
                 services.push(lab.apply_service(&service)?);
             }
         }
-        lab.namespace(SIGNALS)?;
-        manifests.extend([1, 2].map(|node| pod_in(SIGNALS, &format!("n{node}"), node)));
-        let mut pods = lab.start_pods(&manifests)?;
-        let signals = pods.split_off(9);
+        let (rounds, pods) = Rounds::start(lab, SIGNALS, manifests)?;
 
         let mut members = Vec::new();
         for (pod, service) in pods.into_iter().zip(services) {
@@ -79,7 +72,7 @@ impl<'a> Matrix<'a> {
             members.push(Member { net: pod.net()?, service, pod });
         }
         for (signal, member) in
-            signals.iter().flat_map(|signal| members.iter().map(move |member| (signal, member)))
+            rounds.signals.iter().flat_map(|signal| members.iter().map(move |member| (signal, member)))
         {
             for address in &member.service.cluster_ips {
                 wait_for("a Service", || {
@@ -87,31 +80,6 @@ impl<'a> Matrix<'a> {
                 })?;
             }
         }
-        Ok(Self { api, cluster, members, signals })
-    }
-
-    /// A watch keeps its order, so a node that has the last policy has them all.
-    fn enforce(&mut self, set: u16, policies: Vec<serde_json::Value>) -> Result<()> {
-        for old in std::mem::replace(&mut self.cluster.policies, policies) {
-            self.api.delete(&Api::path_of(&old)?)?;
-        }
-        self.cluster.policies.iter().try_for_each(|policy| self.api.apply(policy).map(drop))?;
-
-        let port = 10_000 + set;
-        let mut signal = isolate(SIGNALS, "all", json!([{"ports": [{"port": port}]}]), json!([{}]));
-        signal["spec"]["podSelector"] = json!({});
-        self.api.apply(&signal)?;
-        for (from, to) in [(0, 1), (1, 0)] {
-            let (net, to) = (self.signals[from].net()?.with_timeout(SILENCE), self.signals[to].ip());
-            wait_for("a node to take the policies", || {
-                let [open, closed] =
-                    [port, port + 1].map(|port| net.ask(Transport::Tcp, (to, port)).err().map(|e| e.kind()));
-                ensure!(
-                    (open, closed) == (Some(io::ErrorKind::ConnectionRefused), Some(io::ErrorKind::TimedOut))
-                );
-                Ok(())
-            })?;
-        }
-        Ok(())
+        Ok(Self { cluster, members, rounds })
     }
 }

@@ -4,13 +4,16 @@ mod lifecycle;
 mod matrix;
 mod paths;
 pub mod probe;
+mod rounds;
+mod verdict;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bootlace_lab::{Netns, Pod, wait_for};
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::support::TCP_AND_UDP;
@@ -37,6 +40,10 @@ fn isolate(namespace: &str, app: &str, ingress: Value, egress: Value) -> Value {
 
 fn app_is(app: &str) -> Value {
     json!({"matchLabels": {"app": app}})
+}
+
+fn blocks(addresses: impl IntoIterator<Item = IpAddr>) -> Value {
+    addresses.into_iter().map(|address| json!({"ipBlock": {"cidr": IpNet::from(address)}})).collect()
 }
 
 fn ensure_silent(from: &Netns, target: SocketAddr) -> Result<()> {

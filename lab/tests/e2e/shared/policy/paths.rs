@@ -4,10 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use bootlace_lab::{Api, Family, Lab, PORT, Pod, Run, Service, Transport, wait_for};
-use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::{app_is, await_answers, await_silence, ensure_silent, isolate, pod_in};
+use super::{app_is, await_answers, await_silence, blocks, ensure_silent, isolate, pod_in};
 use crate::shared::clusters::both_modes;
 
 const NAMESPACE: &str = "policy-paths";
@@ -15,10 +14,6 @@ const HOST_PORT: u16 = 18_443;
 const NETFILTER_PORT: u16 = 18_444;
 const NODE_SERVER_PORT: u16 = 18_446;
 const NODE_LOCAL_DNS: &str = "169.254.25.10";
-
-fn blocks(addresses: impl IntoIterator<Item = IpAddr>) -> Value {
-    addresses.into_iter().map(|address| json!({"ipBlock": {"cidr": IpNet::from(address)}})).collect()
-}
 
 fn node_server(node: u8) -> Value {
     let mut pod = pod_in(NAMESPACE, &format!("on-n{node}"), node);
@@ -35,6 +30,9 @@ fn policy_holds_on_every_way_in_and_out() -> Result<()> {
         let host_port =
             |protocol| json!({"containerPort": PORT, "hostPort": HOST_PORT, "protocol": protocol});
         manifest["spec"]["containers"][0]["ports"] = json!([host_port("TCP"), host_port("UDP")]);
+        // Of a kind that the cluster does not have, so the pod alone tells of it.
+        let owner = json!({"apiVersion": "example.com/v1", "kind": "Safe", "name": "safe", "uid": "1"});
+        manifest["metadata"]["ownerReferences"] = json!([owner]);
         let vault = lab.start_pods(&[manifest, node_server(1), node_server(2)])?.remove(0);
         ways_in(lab, &vault).context("on the way in")?;
         ways_out(lab, &vault).context("on the way out")?;
@@ -134,6 +132,8 @@ fn the_live_verdict_agrees(lab: &Lab, vault: &Pod) -> Result<()> {
     let service = lab.api()?.get(&Api::path_of(&Service::manifest("web"))?)?["spec"]["clusterIP"].take();
     for (from, to, code, words) in [
         ("default/web-2", &*name, 0, "by policy-paths/vault ingress[0]"),
+        ("default/web-2", "policy-paths/safe", 0, "to pod policy-paths/vault"),
+        ("policy-paths/on-n2", &name, 1, "node n2's own sockets have its gateway IP"),
         (&name, "default/web-2", 1, "the client is isolated by policy-paths/vault"),
         (&name, &web.ip_in(Family::V6)?.to_string(), 0, "to pod default/web-2 (fd00:"),
         (&lab.node(1).ip().to_string(), &vault.ip().to_string(), 0, "a pod's own node"),

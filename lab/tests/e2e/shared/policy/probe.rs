@@ -104,7 +104,8 @@ impl Cell {
     }
 }
 
-fn send(net: &Netns, protocol: &str, target: (IpAddr, u16)) -> Result<Socket> {
+/// Opens a connection, or sends a datagram, and does not wait.
+pub(super) fn send(net: &Netns, protocol: &str, target: (IpAddr, u16)) -> Result<Socket> {
     let (target, udp) = (SocketAddr::from(target), protocol == "UDP");
     let (kind, protocol) = if udp { (Type::DGRAM, Protocol::UDP) } else { (Type::STREAM, Protocol::TCP) };
     let socket = net.socket(Domain::for_address(target), kind, protocol)?;
