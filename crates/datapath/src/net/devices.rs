@@ -18,7 +18,7 @@ use super::{Network, tun};
 use crate::bpf::layout::GATEWAY_MAC;
 
 pub const DEVICE_PREFIX: &str = "lace";
-/// Holds the node's router addresses, and receives the packets that the programs hand to the stack.
+/// Holds the node's gateway IPs, and receives the packets that the programs hand to the stack.
 /// It is a veth because every kernel that runs pods has those; not all have dummy devices.
 pub const HOST_DEVICE: &str = "lace_host";
 const HOST_DEVICE_PEER: &str = "lace_idle";

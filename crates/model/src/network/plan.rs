@@ -127,13 +127,13 @@ pub fn router_address(block: &IpNet) -> IpAddr {
     }
 }
 
-/// The router address of the block that is in the family of `like`.
+/// The gateway IP of the block that is in the family of `like`.
 pub fn router_for(blocks: &[IpNet], like: IpAddr) -> Option<IpAddr> {
     blocks.iter().find(|block| Family::of(like).has(block.addr())).map(router_address)
 }
 
 impl Facts<'_> {
-    /// This node's router address in the family of `like`.
+    /// This node's gateway IP in the family of `like`.
     pub fn router(&self, like: IpAddr) -> Option<IpAddr> {
         router_for(self.blocks, like)
     }

@@ -50,7 +50,7 @@ impl Announcer {
             let rivals = neighbours.iter().filter(|peer| may_answer(&peer.name.name));
             let scored = rivals.map(|peer| (rendezvous_score(&subject, &peer.name.name), peer));
             let ahead: BTreeMap<_, _> = scored.filter(|(score, _)| *score > own_score).collect();
-            // The router address exists only once a node's datapath does, so a node that is still booting is dead.
+            // The gateway IP exists only once a node's datapath does, so a node that is still booting is dead.
             let probes = ahead.values().filter_map(|peer| Probe::along_pod_path(facts, peer).next());
             self.predecessors.insert(*address, probes.take(PREDECESSORS).collect());
         }
