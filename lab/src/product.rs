@@ -37,6 +37,8 @@ impl Lab {
         let mut helm = self.helm()?;
         helm.args(["upgrade", "--install", "--reset-values", "--namespace=kube-system", "bootlace"])
             .arg(chart());
+        // The server refuses unknown fields anyway, and building its OpenAPI documents costs it seconds.
+        helm.arg("--disable-openapi-validation");
         Ok(helm)
     }
 

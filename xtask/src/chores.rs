@@ -68,6 +68,11 @@ pub fn test(args: &[String]) -> Result<()> {
     outcome.and(guest::test(None)).and(reference::ensure_current(&Product::build("dev")?))
 }
 
+pub fn variants() -> Result<()> {
+    setup(&[Task::Test], tools::KUBERNETES)?;
+    cargo_test()?.args(["--workspace", "--test", "e2e", "--", "--ignored", "--skip", "soak::"]).show()
+}
+
 pub fn soak(minutes: u32, seed: u64) -> Result<()> {
     setup(&[Task::Lab], tools::KUBERNETES)?;
     cargo_test()?
@@ -90,10 +95,13 @@ fn cargo_test() -> Result<Command> {
         root::sudo()
     };
     test.args(["--config", &format!("target.'cfg(all())'.runner={}", serde_json::json!(runner))]);
+    let cores = std::thread::available_parallelism()?.get();
     // The longest tests mostly wait, so one more than there are cores keeps those busy.
     if std::env::var_os(THREADS).is_none() {
-        test.env(THREADS, (std::thread::available_parallelism()?.get() + 1).to_string());
+        test.env(THREADS, (cores + 1).to_string());
     }
+    // Dozens of Go programs share the cores, and each would spin on all of them.
+    test.env("GOMAXPROCS", cores.div_ceil(2).to_string());
     test.args(["test", "--no-fail-fast"]).env(PREBUILT, "dev");
     Ok(test)
 }

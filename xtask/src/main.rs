@@ -21,12 +21,14 @@ use clap::Parser;
 enum Task {
     /// Boots a three-node cluster on this machine, installs Bootlace and shows it working.
     Demo,
-    /// Runs every test, the end-to-end ones included.
+    /// Runs the tests, the end-to-end ones included.
     Test {
         /// Passed to `cargo test`: a filter, `--test e2e`, `-- --nocapture` and so on.
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<String>,
     },
+    /// Repeats the longest end-to-end suites with native routing and with IPv6 alone.
+    Variants,
     /// Runs the datapath's tests on Debian's Linux 6.1 under qemu. `test` with no arguments includes this.
     Guest {
         /// Only the tests whose names contain this.
@@ -81,6 +83,7 @@ impl Task {
         match self {
             Self::Demo => lab::demo(),
             Self::Test { args } => chores::test(&args),
+            Self::Variants => chores::variants(),
             Self::Guest { filter } => chores::guest(filter.as_deref()),
             Self::Bench(options) => bench::run(&options),
             Self::Soak { minutes, seed } => chores::soak(minutes, seed),

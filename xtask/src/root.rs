@@ -17,7 +17,7 @@ pub fn sudo() -> Vec<String> {
     let kept = format!(
         "--preserve-env={PREBUILT},BOOTLACE_LAB,BOOTLACE_LAB_PATIENCE,BOOTLACE_CHECK,BOOTLACE_SEED,\
          BOOTLACE_SOAK_MINUTES,CARGO_TARGET_DIR,CARGO_MANIFEST_DIR,RUST_BACKTRACE,RUST_TEST_THREADS,CI,\
-         http_proxy,https_proxy,no_proxy,HTTP_PROXY,HTTPS_PROXY,NO_PROXY"
+         GOMAXPROCS,http_proxy,https_proxy,no_proxy,HTTP_PROXY,HTTPS_PROXY,NO_PROXY"
     );
     [vec!["sudo".into(), kept], with_tools()].concat()
 }

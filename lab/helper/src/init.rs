@@ -59,7 +59,8 @@ impl Hardware {
 pub fn boot(machine: &Path) -> Result<()> {
     unshare(CloneFlags::CLONE_NEWPID).context("making a PID namespace")?;
     let mut init = Command::new(env::current_exe()?);
-    let pid = init.arg("init").arg(machine).env_clear().env("PATH", PATH).current_dir("/").spawn()?.id();
+    init.env_clear().env("PATH", PATH).envs(env::vars_os().filter(|(name, _)| name == "GOMAXPROCS"));
+    let pid = init.arg("init").arg(machine).current_dir("/").spawn()?.id();
     Ok(fs::write(machine.join(PID), pid.to_string())?)
 }
 

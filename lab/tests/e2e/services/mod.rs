@@ -33,11 +33,13 @@ fn dual_stack_through_the_tunnel() -> Result<()> {
 }
 
 #[test]
+#[ignore = "`cargo xtask variants` runs it"]
 fn dual_stack_with_native_routing() -> Result<()> {
     everything_holds(Families::Dual, native_routing())
 }
 
 #[test]
+#[ignore = "`cargo xtask variants` runs it"]
 fn ipv6_only_through_the_tunnel() -> Result<()> {
     everything_holds(Families::Ipv6, tunnel())
 }

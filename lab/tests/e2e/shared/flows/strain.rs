@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bootlace_lab::{Lab, Node, Run, Transport, wait_for};
 use nix::sys::signal::Signal;
 use socket2::{Domain, Protocol, Type};
@@ -62,16 +62,18 @@ fn a_flood_of_drops_is_recorded_or_counted_as_lost_and_memory_stays_flat() -> Re
         ensure!(warnings.contains("node n2 lost"), "{warnings}");
 
         flood()?;
-        let (warm, memory) = (settle(after, FLOOD)?, memory_in_kib(&node)?);
-        (0..8).try_for_each(|_| flood())?;
-        let (last, later) = (settle(warm, 8 * FLOOD)?, memory_in_kib(&node)?);
-        eprintln!(
-            "{} drops recorded and {} lost; {memory} KiB, then {later}",
-            last.0 - warm.0,
-            last.1 - warm.1
-        );
-        ensure!(later < memory + ALLOWED_GROWTH_KIB, "{memory} KiB became {later}");
-        Ok(())
+        let (mut counted, mut memory) = (settle(after, FLOOD)?, vec![memory_in_kib(&node)?]);
+        // The observer's queue holds up to 2 MiB, and first fills whenever its thread is starved. A leak would
+        // show in every round.
+        for round in 0..3 {
+            (0..8).try_for_each(|_| flood())?;
+            counted = settle(counted, 8 * FLOOD)?;
+            memory.push(memory_in_kib(&node)?);
+            if memory[round + 1] < memory[round] + ALLOWED_GROWTH_KIB {
+                return Ok(());
+            }
+        }
+        bail!("the agent grew with every flood: {memory:?} KiB")
     })
 }
 

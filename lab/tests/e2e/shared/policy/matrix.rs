@@ -21,6 +21,7 @@ fn no_cell_is_wrong_through_the_tunnel() -> Result<()> {
 }
 
 #[test]
+#[ignore = "`cargo xtask variants` runs it"]
 fn no_cell_is_wrong_with_native_routing() -> Result<()> {
     NATIVE.test(|lab| play(lab, 2))
 }

@@ -32,6 +32,7 @@ fn packets_agree_through_the_tunnel() -> Result<()> {
 }
 
 #[test]
+#[ignore = "`cargo xtask variants` runs it"]
 fn packets_agree_with_native_routing() -> Result<()> {
     NATIVE.test(|lab| play(lab, 1))
 }
