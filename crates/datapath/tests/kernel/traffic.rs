@@ -102,8 +102,8 @@ pub fn converse(
 /// Enough for fragments over UDP, and for segmentation offload over TCP.
 fn large_size(underlay: Family, family: Family, protocol: Protocol, (client, way, server, _): Path) -> usize {
     match protocol {
-        // Such a packet leaves by `lo`, whole, and IPv6 lets only its sender cut it.
-        Udp | Sctp if way == NodePort(client) && family == Family::V6 => 1_300,
+        // Such a packet leaves by `lo`, whole, and only UDP over IPv4 survives being cut on its way.
+        Udp | Sctp if way == NodePort(client) && (protocol, family) != (Udp, Family::V4) => 1_300,
         // The peer may not learn the pod's MTU, or it would hold the tunnel to it.
         Udp if underlay == Family::V6 && (client, server) == (POD, FAR_HOST) => 1_300,
         Udp => 4_000,
