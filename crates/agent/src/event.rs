@@ -4,10 +4,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use bootlace_cluster::ApiState;
 use bootlace_cni::protocol::{Attachment, Connected, NewPod, Reply};
 use bootlace_datapath::net::HostChanges;
 use bootlace_model::objects::Update;
+use bootlace_model::report::ApiState;
 use bootlace_model::report::Problem;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::MissedTickBehavior;

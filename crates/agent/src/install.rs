@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bootlace_cni::spec::conflist;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::{ChainingMode, Cni};
 
@@ -48,7 +49,7 @@ pub fn ensure_config(cni: &Cni) -> Result<(), Problem> {
     let (path, wanted) = (config_path(cni), conflist(cni.chaining_mode));
     if cni.chaining_mode == ChainingMode::Portmap && !Path::new(&cni.bin_path).join("portmap").exists() {
         return Err(Problem::new(
-            "PortmapMissing",
+            Reason::PortmapMissing,
             format!("cni.chainingMode is portmap, but {} has no such plugin", cni.bin_path),
             "install the CNI reference plugins, or set cni.chainingMode: none, since Bootlace serves hostPort itself",
         ));
@@ -61,7 +62,7 @@ pub fn ensure_config(cni: &Cni) -> Result<(), Problem> {
     for rival in rivals(Path::new(&cni.conf_path)) {
         if !cni.exclusive {
             return Err(Problem::new(
-                "CniConfigShadowed",
+                Reason::CniConfigShadowed,
                 format!(
                     "the runtime will use {} instead of {CONFIG}, because it sorts first",
                     rival.display()
@@ -90,7 +91,7 @@ fn rivals(folder: &Path) -> Vec<PathBuf> {
 
 fn unwritable(error: &anyhow::Error, value: &str) -> Problem {
     Problem::new(
-        "CniInstallFailed",
+        Reason::CniInstallFailed,
         format!("{error:#}"),
         format!("make that folder writable, or set {value}"),
     )

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use bootlace_cni::protocol::Attachment;
 use bootlace_datapath::net::PodLink;
 use bootlace_datapath::uptime;
-use bootlace_model::addresses::{Freed, Shortage};
 use bootlace_model::objects::Name;
-use bootlace_model::policy::LocalPod;
+use bootlace_model::pod_ipam::{Freed, Shortage};
+use bootlace_model::policy::LocalEndpoint;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::services::HostPort;
 use ipnet::IpNet;
@@ -31,8 +32,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn as_local(&self) -> LocalPod<'_> {
-        LocalPod { name: &self.pod, uid: self.pod_uid.as_deref(), addresses: &self.link.addresses }
+    pub fn as_local(&self) -> LocalEndpoint<'_> {
+        LocalEndpoint { name: &self.pod, uid: self.pod_uid.as_deref(), addresses: &self.link.addresses }
     }
 }
 
@@ -77,7 +78,7 @@ impl Leases {
                     let fix = "delete that file, and recreate the pod whose veth has its name";
                     leases
                         .unreadable
-                        .insert(path, Problem::new("UnreadableLease", format!("{error:#}"), fix));
+                        .insert(path, Problem::new(Reason::UnreadableLease, format!("{error:#}"), fix));
                 }
             }
         }

@@ -63,8 +63,8 @@ pub async fn run(host: Host, identity: Identity, settings: Settings) -> anyhow::
     let freshness = if Path::new(PIN_ROOT).exists() { Freshness::Current } else { Freshness::Cached };
     event::relay_updates(api.watch(freshness), &events);
     event::relay_state(api.state(), &events, Event::Api);
-    let duties = api.assign_addresses(&identity.pod.namespace, &identity.node.name, &settings);
-    event::relay_state(duties, &events, |problems| Event::PoolProblems(problems.into_values().collect()));
+    let leader = api.assign_addresses(&identity.pod.namespace, &identity.node.name, &settings);
+    event::relay_state(leader, &events, |problems| Event::PoolProblems(problems.into_values().collect()));
     event::relay_state(vip::follow(settings.vip.address), &events, Event::Vips);
     event::relay_host_changes(&events).context("listening for changes to the host's network")?;
     event::keep_time(&events);

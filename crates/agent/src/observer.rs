@@ -10,6 +10,7 @@ use bootlace_cluster::{Api, Review};
 use bootlace_flows::api::Status;
 use bootlace_flows::server::{self, Gate};
 use bootlace_flows::{Batch, Metrics, Recorder, Store, async_trait};
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Hubble;
 use tokio::net::{TcpListener, TcpSocket};
@@ -35,7 +36,11 @@ pub struct Observer {
 pub fn start(node: &str, settings: &Hubble, api: Api) -> io::Result<Observer> {
     if !settings.enabled {
         let idle = (!settings.metrics.enabled.is_empty()).then(|| {
-            Problem::new("BadMetric", "hubble.metrics.enabled has no effect", "set hubble.enabled: true")
+            Problem::new(
+                Reason::BadMetric,
+                "hubble.metrics.enabled has no effect",
+                "set hubble.enabled: true",
+            )
         });
         return Ok(Observer { batches: None, warnings: watch::channel(idle.into_iter().collect()).1 });
     }
@@ -109,7 +114,7 @@ async fn open(
             warnings.retain(|warning| warning.fix != fix);
             warnings.extend(outcome.as_ref().err().map(|error| {
                 Problem::new(
-                    "FlowPortTaken",
+                    Reason::FlowPortTaken,
                     format!("TCP port {port} cannot be opened for flows: {error}"),
                     &fix,
                 )

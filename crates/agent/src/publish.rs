@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use bootlace_cluster::{Api, Subject};
+use bootlace_cluster::Api;
 use bootlace_model::objects::{NetworkUnavailable, NodeClaim};
+use bootlace_model::report::Subject;
 use bootlace_model::report::{Problem, Report};
 use tokio::sync::watch;
 

@@ -48,6 +48,6 @@ fn judge(expected: Option<IpAddr>, readings: Vec<anyhow::Result<Reading>>, diall
     vips.extend(absent.map(|address| VipReport { address, held_here: false, holder: None, health: None }));
     let cycles = readings.iter().flatten().filter_map(|reading| reading.boot_cycle(dialled));
     let all = readings.iter().flat_map(report::problems_of).chain(cycles);
-    let (warnings, problems) = all.partition(report::is_a_warning);
+    let (warnings, problems) = all.partition(Problem::is_warning);
     Findings { vips, problems, warnings }
 }

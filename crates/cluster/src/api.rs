@@ -1,12 +1,11 @@
 //! The agent's handle on whichever API server works at the moment.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use bootlace_model::report::{ApiPath, Problem};
+use bootlace_model::report::{ApiState, Problem};
 use hyper::body::Bytes;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -26,19 +25,6 @@ pub struct ApiOptions {
     pub service_account_dir: PathBuf,
     /// Where the servers' addresses are saved for the next run.
     pub state_dir: PathBuf,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ApiState {
-    /// The way in use, or each candidate and why it failed.
-    pub path: Result<ApiPath, Problem>,
-    /// An API server's own address, never loopback. It stays known through an outage.
-    pub server: Option<IpAddr>,
-    /// Every address by which this agent or the kubelet was set to reach the API during this run.
-    pub addresses: BTreeSet<SocketAddr>,
-    pub warnings: Vec<Problem>,
-    /// How often the way in use has changed to another.
-    pub failovers: u64,
 }
 
 /// Clones share one connection. The tasks behind it run until the runtime ends.

@@ -8,7 +8,7 @@ pub mod agents;
 mod api;
 pub mod convert;
 mod discovery;
-mod duties;
+mod leader;
 mod lease;
 mod link;
 pub mod operator;
@@ -16,17 +16,16 @@ mod publish;
 mod review;
 mod watch;
 
-pub use api::{Api, ApiOptions, ApiState};
+pub use api::{Api, ApiOptions};
 pub use discovery::{Places, dialled_by_kubelet};
-pub use duties::DutyProblems;
-pub use publish::Subject;
+pub use leader::IpamProblems;
 pub use review::Review;
 pub use watch::Freshness;
 
 /// On a Node: the addresses at which peers reach it, separated by commas.
 pub const UNDERLAY_ANNOTATION: &str = "bootlace.io/underlay";
 /// On a Node: the pod blocks that its agent found safe, separated by commas.
-pub const BLOCKS_ANNOTATION: &str = "bootlace.io/pod-blocks";
+pub const POD_CIDRS_ANNOTATION: &str = "bootlace.io/pod-blocks";
 /// On a Node: its public WireGuard key. Removing it makes the agent replace the key.
 pub const KEY_ANNOTATION: &str = "bootlace.io/wireguard-key";
 /// On a Node that has a key: the UDP port of its WireGuard device.

@@ -3,7 +3,7 @@
 
 use anyhow::Context;
 use bootlace_model::objects::{Name, NetworkUnavailable, NodeClaim};
-use bootlace_model::report::{Problem, Report};
+use bootlace_model::report::{Problem, Report, Subject};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
@@ -11,25 +11,16 @@ use serde_json::json;
 use crate::api::Api;
 use crate::link::Request;
 use crate::{
-    BLOCKS_ANNOTATION, KEY_ANNOTATION, REPORT_ANNOTATION, UNDERLAY_ANNOTATION, WIREGUARD_OPTIONAL_ANNOTATION,
-    WIREGUARD_PORT_ANNOTATION,
+    KEY_ANNOTATION, POD_CIDRS_ANNOTATION, REPORT_ANNOTATION, UNDERLAY_ANNOTATION,
+    WIREGUARD_OPTIONAL_ANNOTATION, WIREGUARD_PORT_ANNOTATION,
 };
-
-/// What an Event is about.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Subject {
-    /// `Node`, `Pod`, `Service` or `NetworkPolicy`.
-    pub kind: &'static str,
-    pub name: Name,
-    pub uid: Box<str>,
-}
 
 impl Api {
     /// Tells the other agents where the node is, which blocks to route to it, and under which key.
     pub async fn publish_claim(&self, node: &str, claim: &NodeClaim) -> anyhow::Result<()> {
         let annotations = json!({
             UNDERLAY_ANNOTATION: joined(&claim.underlay),
-            BLOCKS_ANNOTATION: joined(&claim.blocks),
+            POD_CIDRS_ANNOTATION: joined(&claim.pod_cidrs),
             KEY_ANNOTATION: claim.key,
             WIREGUARD_PORT_ANNOTATION: claim.wireguard_port.map(|port| port.to_string()),
             WIREGUARD_OPTIONAL_ANNOTATION: claim.wireguard_is_optional.then_some("true"),

@@ -22,7 +22,7 @@ pub mod ui;
 mod wire;
 
 pub use metrics::Metrics;
-pub use recorder::{Batch, Recorder, Sighting};
+pub use recorder::{Batch, Event, Recorder};
 pub use relay::Relay;
 pub use store::Store;
 /// For implementing [`server::Gate`] and [`relay::Cluster`].

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bootlace_model::directory::Resident;
+use bootlace_model::ipcache::CachedPod;
 
 const NAMESPACE_LABEL: &str = "io.kubernetes.pod.namespace";
 /// Cilium gives pods the identities from here up to 2²⁴.
@@ -10,8 +10,8 @@ const FIRST_POD_IDENTITY: u64 = 256;
 
 #[derive(Clone, Debug)]
 pub enum Party {
-    LocalPod(Arc<Resident>),
-    RemotePod(Arc<Resident>),
+    LocalPod(Arc<CachedPod>),
+    RemotePod(Arc<CachedPod>),
     /// This node, with its pods on the host's network.
     Host,
     /// Another node, by name.
@@ -29,7 +29,7 @@ pub(crate) fn fingerprint<'a>(words: impl IntoIterator<Item = &'a str>) -> u64 {
 }
 
 impl Party {
-    pub fn pod(&self) -> Option<&Resident> {
+    pub fn pod(&self) -> Option<&CachedPod> {
         if let Self::LocalPod(pod) | Self::RemotePod(pod) = self { Some(pod) } else { None }
     }
 

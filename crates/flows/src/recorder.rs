@@ -21,7 +21,7 @@ const NAMES: usize = 7168;
 /// Programs keep using an address long after its record has expired.
 const NAME_GRACE_SECONDS: u64 = 3600;
 
-pub struct Sighting {
+pub struct Event {
     pub record: Record,
     /// The start of what a [`Kind::Data`] packet carries.
     pub payload: Box<[u8]>,
@@ -29,7 +29,7 @@ pub struct Sighting {
 
 #[derive(Default)]
 pub struct Batch {
-    pub sightings: Vec<Sighting>,
+    pub events: Vec<Event>,
     /// Events for which the kernel's ring had no room.
     pub lost_in_kernel: u64,
     /// Events for which the way to the recorder had none.
@@ -67,13 +67,13 @@ impl Recorder {
 
     pub fn record(&mut self, batch: Batch) {
         let store = self.store.clone();
-        store.add(batch.sightings.into_iter().filter_map(|sighting| self.complete(sighting)));
+        store.add(batch.events.into_iter().filter_map(|sighting| self.complete(sighting)));
         store.add_loss(now(), LostEventSource::PerfEventRingBuffer, batch.lost_in_kernel);
         store.add_loss(now(), LostEventSource::ObserverEventsQueue, batch.lost_in_queue);
     }
 
     /// `None` for a payload that is neither DNS nor HTTP.
-    fn complete(&mut self, Sighting { mut record, payload }: Sighting) -> Option<Record> {
+    fn complete(&mut self, Event { mut record, payload }: Event) -> Option<Record> {
         let (client, server) = (record.client(), record.server());
         let connection = Connection {
             addresses: [client.address, server.address],

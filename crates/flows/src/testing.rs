@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bootlace_model::directory::Resident;
+use bootlace_model::ipcache::CachedPod;
 use bootlace_model::objects::{Name, Pod, Profile, Workload};
 use futures::StreamExt;
 use simple_dns::rdata::{CNAME, RData};
@@ -17,16 +17,16 @@ use crate::drops::{Denial, Reason, SourceNat};
 use crate::filter::Query;
 use crate::party::Party;
 use crate::record::{End, Kind, Record, Transport};
-use crate::{Batch, Metrics, Recorder, Sighting, Store};
+use crate::{Batch, Event, Metrics, Recorder, Store};
 
 pub const TIME: u64 = 1_700_000_000 * SECOND;
 const LATENCY: u64 = SECOND / 50;
 
-fn pod(namespace: &str, app: &str, node: &str) -> Arc<Resident> {
+fn pod(namespace: &str, app: &str, node: &str) -> Arc<CachedPod> {
     let profile = Profile { labels: [("app", app)].into_iter().collect(), ..Profile::default() };
     let workload = Some(Workload { kind: "Deployment".into(), name: app.into() });
     let pod = Pod { node: node.into(), workload, profile: profile.into(), ..Pod::default() };
-    Arc::new(Resident { name: Name::new(namespace, &format!("{app}-1")), pod })
+    Arc::new(CachedPod { name: Name::new(namespace, &format!("{app}-1")), pod })
 }
 
 pub fn syn() -> Record {
@@ -61,12 +61,12 @@ pub fn reply(request: &Record) -> Record {
     Record { time: request.time + LATENCY, source, destination, is_reply: true, ..request.clone() }
 }
 
-pub fn sighting(record: Record, payload: &[u8]) -> Sighting {
-    Sighting { record, payload: payload.into() }
+pub fn sighting(record: Record, payload: &[u8]) -> Event {
+    Event { record, payload: payload.into() }
 }
 
 /// The connection's start, a request, an interim response and the response.
-pub fn http_exchange() -> [Sighting; 4] {
+pub fn http_exchange() -> [Event; 4] {
     let request =
         Record { kind: Kind::Data, transport: Transport::Tcp { flags: 0x18 }, service: None, ..syn() };
     [
@@ -77,7 +77,7 @@ pub fn http_exchange() -> [Sighting; 4] {
     ]
 }
 
-pub fn dns_exchange() -> [Sighting; 2] {
+pub fn dns_exchange() -> [Event; 2] {
     let mut query = Record { kind: Kind::Data, transport: Transport::Udp, service: None, ..syn() };
     query.destination.port = 53;
     let answer = sighting(reply(&query), &dns_answer(1, "shop.example.com", &[[192, 0, 2, 1].into()]));
@@ -114,10 +114,9 @@ pub fn dns_answer(id: u16, name: &str, addresses: &[IpAddr]) -> Vec<u8> {
     packet.build_bytes_vec_compressed().unwrap()
 }
 
-pub fn store_of(metrics: Metrics, sightings: impl IntoIterator<Item = Sighting>) -> Arc<Store> {
+pub fn store_of(metrics: Metrics, events: impl IntoIterator<Item = Event>) -> Arc<Store> {
     let store = Store::new("n1", 100, metrics);
-    Recorder::new(store.clone())
-        .record(Batch { sightings: sightings.into_iter().collect(), ..Batch::default() });
+    Recorder::new(store.clone()).record(Batch { events: events.into_iter().collect(), ..Batch::default() });
     store
 }
 
@@ -127,6 +126,6 @@ pub fn past_flows(store: &Arc<Store>, request: &GetFlowsRequest) -> Vec<Flow> {
     responses.iter().filter_map(|response| response.flow().cloned()).collect()
 }
 
-pub fn recorded(sightings: impl IntoIterator<Item = Sighting>) -> Vec<Flow> {
-    past_flows(&store_of(Metrics::default(), sightings), &GetFlowsRequest::default())
+pub fn recorded(events: impl IntoIterator<Item = Event>) -> Vec<Flow> {
+    past_flows(&store_of(Metrics::default(), events), &GetFlowsRequest::default())
 }

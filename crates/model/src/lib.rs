@@ -2,16 +2,17 @@
 //!
 //! Nothing here does I/O or knows Kubernetes' wire types or Linux.
 
-pub mod addresses;
-pub mod directory;
-pub mod ingress;
+pub mod ipcache;
 pub mod labels;
+pub mod lb_ipam;
 pub mod net;
 pub mod network;
+pub mod node_ipam;
 pub mod objects;
+pub mod pod_ipam;
 pub mod policy;
-pub mod pool;
 pub mod probes;
+pub mod reason;
 pub mod report;
 pub mod services;
 pub mod settings;

@@ -98,7 +98,7 @@ pub struct Node {
     pub zone: Option<Box<str>>,
     /// What the node's agent has published.
     pub claim: NodeClaim,
-    pub kubelet: KubeletVerdict,
+    pub kubelet: KubeletStatus,
     /// The `NetworkUnavailable` condition, if the node has one.
     pub network_unavailable: Option<NetworkUnavailable>,
     pub flaws: Flaws,
@@ -127,7 +127,7 @@ pub struct NodeClaim {
     /// Where peers reach the node: one address a family at most, the preferred one first.
     pub underlay: Vec<IpAddr>,
     /// The `pod_cidrs` that the agent found safe. Peers route no others.
-    pub blocks: Vec<IpNet>,
+    pub pod_cidrs: Vec<IpNet>,
     /// Present while the node has a WireGuard device.
     pub key: Option<PublicKey>,
     /// Where that device listens.
@@ -144,7 +144,7 @@ impl NodeClaim {
 
 /// What the Node's `Ready` condition says about the pod network.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum KubeletVerdict {
+pub enum KubeletStatus {
     /// The condition is absent or `Unknown`.
     #[default]
     Silent,

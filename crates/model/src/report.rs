@@ -2,11 +2,15 @@
 //!
 //! Readers and writers may be releases apart: fields are only ever added, with defaults.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+
+use crate::objects::Name;
+use crate::reason::{Reason, Severity};
 
 pub const FORMAT: u32 = 1;
 
@@ -21,7 +25,8 @@ pub struct Report {
     /// Every stage, in order.
     pub stages: Vec<StageReport>,
     pub api: Option<ApiPath>,
-    pub pod_blocks: Vec<IpNet>,
+    #[serde(rename = "podBlocks")]
+    pub pod_cidrs: Vec<IpNet>,
     pub pod_mtu: Option<u32>,
     /// `None` if pod traffic is not encrypted.
     pub encryption: Option<Encryption>,
@@ -100,15 +105,18 @@ pub struct StageReport {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Problem {
-    /// A stable CamelCase word, which is also the reason of the Event.
-    pub reason: String,
+    pub reason: Reason,
     pub message: String,
     pub fix: String,
 }
 
 impl Problem {
-    pub fn new(reason: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { reason: reason.into(), message: message.into(), fix: fix.into() }
+    pub fn new(reason: Reason, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), fix: fix.into() }
+    }
+
+    pub fn is_warning(&self) -> bool {
+        self.reason.severity() == Severity::Warning
     }
 }
 
@@ -116,6 +124,15 @@ impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}. Fix: {}.", self.message, self.fix)
     }
+}
+
+/// What an Event is about.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Subject {
+    /// `Node`, `Pod`, `Service` or `NetworkPolicy`.
+    pub kind: &'static str,
+    pub name: Name,
+    pub uid: Box<str>,
 }
 
 /// What runs WireGuard on a node.
@@ -138,6 +155,20 @@ impl fmt::Display for Encryption {
             Self::Other => "a means of a newer release",
         })
     }
+}
+
+/// How the agent's API client fares.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ApiState {
+    /// The way in use, or each candidate and why it failed.
+    pub path: Result<ApiPath, Problem>,
+    /// An API server's own address, never loopback. It stays known through an outage.
+    pub server: Option<IpAddr>,
+    /// Every address by which this agent or the kubelet was set to reach the API during this run.
+    pub addresses: BTreeSet<SocketAddr>,
+    pub warnings: Vec<Problem>,
+    /// How often the way in use has changed to another.
+    pub failovers: u64,
 }
 
 /// The way to the API server that is in use.

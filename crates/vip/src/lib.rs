@@ -13,7 +13,7 @@ pub mod report;
 mod settings;
 
 #[cfg(target_os = "linux")]
-pub use linux::Crier;
+pub use linux::GarpSender;
 
 #[cfg(target_os = "linux")]
 pub use linux::run;

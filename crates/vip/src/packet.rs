@@ -45,7 +45,7 @@ pub struct Advertisement {
 /// Why an advertisement took no part in the election.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Reason {
+pub enum IgnoreReason {
     Malformed,
     WrongVersion,
     BadChecksum,
@@ -71,26 +71,26 @@ impl Advertisement {
     }
 
     /// Accepts both IPv4 checksums.
-    pub fn decode(envelope: Envelope, bytes: &[u8]) -> Result<Self, Reason> {
+    pub fn decode(envelope: Envelope, bytes: &[u8]) -> Result<Self, IgnoreReason> {
         let (&[kind, router_id, priority, count, high, low, _, _], body) =
-            bytes.split_first_chunk::<HEADER_LEN>().ok_or(Reason::Malformed)?;
+            bytes.split_first_chunk::<HEADER_LEN>().ok_or(IgnoreReason::Malformed)?;
         if envelope.hop_limit != HOP_LIMIT {
-            return Err(Reason::OffLink);
+            return Err(IgnoreReason::OffLink);
         }
         if kind >> 4 != VERSION_AND_TYPE >> 4 {
-            return Err(Reason::WrongVersion);
+            return Err(IgnoreReason::WrongVersion);
         }
         let Envelope { source, destination, .. } = envelope;
         let width = if source.is_ipv4() { 4 } else { 16 };
-        let listed = body.get(..usize::from(count) * width).ok_or(Reason::Malformed)?;
+        let listed = body.get(..usize::from(count) * width).ok_or(IgnoreReason::Malformed)?;
         let centiseconds = u16::from_be_bytes([high & 0x0f, low]);
         if kind != VERSION_AND_TYPE || count == 0 || centiseconds == 0 {
-            return Err(Reason::Malformed);
+            return Err(IgnoreReason::Malformed);
         }
         let pseudo_header = pseudo_header(source, destination, PROTOCOL, bytes.len());
         let intact = checksum(&[&pseudo_header, bytes]) == 0 || source.is_ipv4() && checksum(&[bytes]) == 0;
         if !intact {
-            return Err(Reason::BadChecksum);
+            return Err(IgnoreReason::BadChecksum);
         }
         let addresses = match source {
             IpAddr::V4(_) => listed.as_chunks::<4>().0.iter().map(|&address| address.into()).collect(),
@@ -105,7 +105,7 @@ impl Advertisement {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
     Ours(Advertisement),
-    Ignored(Reason),
+    Ignored(IgnoreReason),
     /// Another virtual router shares the link, which is normal.
     Unrelated,
 }
@@ -120,10 +120,10 @@ pub fn judge(settings: &Settings, envelope: Envelope, bytes: &[u8]) -> Verdict {
     let known_peer = settings.peers.is_empty() || settings.peers.contains(&envelope.source);
     match (other_id, advertisement.addresses.contains(&settings.address)) {
         (true, false) => Verdict::Unrelated,
-        (true, true) => Verdict::Ignored(Reason::OtherRouterId),
-        (false, false) => Verdict::Ignored(Reason::OtherCluster),
+        (true, true) => Verdict::Ignored(IgnoreReason::OtherRouterId),
+        (false, false) => Verdict::Ignored(IgnoreReason::OtherCluster),
         (false, true) if known_peer => Verdict::Ours(advertisement),
-        (false, true) => Verdict::Ignored(Reason::UnknownPeer),
+        (false, true) => Verdict::Ignored(IgnoreReason::UnknownPeer),
     }
 }
 
@@ -210,7 +210,7 @@ mod tests {
         bytes[6..8].fill(0);
         let bare = checksum(&[&bytes]);
         bytes[6..8].copy_from_slice(&bare.to_be_bytes());
-        assert_eq!(Advertisement::decode(from("fe80::1"), &bytes), Err(Reason::BadChecksum));
+        assert_eq!(Advertisement::decode(from("fe80::1"), &bytes), Err(IgnoreReason::BadChecksum));
     }
 
     #[test]
@@ -226,17 +226,17 @@ mod tests {
         };
         assert_eq!(judge(&settings, peer, &good), Verdict::Ours(ours.clone()));
         for (envelope, bytes, reason) in [
-            (peer, vec![], Reason::Malformed),
-            (peer, good[..11].to_vec(), Reason::Malformed),
-            (peer, with(0, 0x32), Reason::Malformed),
-            (peer, with(3, 0), Reason::Malformed),
-            (peer, with(5, 0), Reason::Malformed),
-            (peer, with(0, 0x21), Reason::WrongVersion),
-            (peer, with(2, 101), Reason::BadChecksum),
-            (Envelope { hop_limit: 254, ..peer }, good.clone(), Reason::OffLink),
-            (peer, sent(peer, &advertisement(9, "10.0.1.9")), Reason::OtherCluster),
-            (peer, sent(peer, &advertisement(8, "10.0.0.9")), Reason::OtherRouterId),
-            (from("10.0.0.2"), sent(from("10.0.0.2"), &ours), Reason::UnknownPeer),
+            (peer, vec![], IgnoreReason::Malformed),
+            (peer, good[..11].to_vec(), IgnoreReason::Malformed),
+            (peer, with(0, 0x32), IgnoreReason::Malformed),
+            (peer, with(3, 0), IgnoreReason::Malformed),
+            (peer, with(5, 0), IgnoreReason::Malformed),
+            (peer, with(0, 0x21), IgnoreReason::WrongVersion),
+            (peer, with(2, 101), IgnoreReason::BadChecksum),
+            (Envelope { hop_limit: 254, ..peer }, good.clone(), IgnoreReason::OffLink),
+            (peer, sent(peer, &advertisement(9, "10.0.1.9")), IgnoreReason::OtherCluster),
+            (peer, sent(peer, &advertisement(8, "10.0.0.9")), IgnoreReason::OtherRouterId),
+            (from("10.0.0.2"), sent(from("10.0.0.2"), &ours), IgnoreReason::UnknownPeer),
         ] {
             assert_eq!(judge(&settings, envelope, &bytes), Verdict::Ignored(reason), "{bytes:?}");
         }

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bootlace_model::directory::Directory;
-use bootlace_model::objects::{Change, KubeletVerdict, Name, Node, Update};
+use bootlace_model::ipcache::IpCache;
+use bootlace_model::objects::{Change, KubeletStatus, Name, Node, Update};
 use bootlace_model::policy::Policies;
 use bootlace_model::services::ServiceTable;
 use bootlace_model::settings::Settings;
@@ -20,7 +20,7 @@ const POLICIES: &str = "NetworkPolicies";
 pub struct Cluster {
     pub me: Name,
     pub nodes: BTreeMap<Name, Node>,
-    pub directory: Directory,
+    pub ipcache: IpCache,
     pub policies: Policies,
     pub services: ServiceTable,
     service_ranges: BTreeMap<Name, Vec<IpNet>>,
@@ -38,7 +38,7 @@ impl Cluster {
             services: ServiceTable::new(me.clone(), settings),
             me,
             nodes: BTreeMap::new(),
-            directory: Directory::default(),
+            ipcache: IpCache::default(),
             policies: Policies::default(),
             service_ranges: BTreeMap::new(),
             controller_managers: BTreeMap::new(),
@@ -69,8 +69,9 @@ impl Cluster {
         if !known.is_empty() {
             return known;
         }
-        let blocks = self.node().map_or(&[][..], |node| &node.pod_cidrs);
-        let inside = self.services.cluster_ips().filter(|ip| blocks.iter().any(|block| block.contains(ip)));
+        let pod_cidrs = self.node().map_or(&[][..], |node| &node.pod_cidrs);
+        let inside =
+            self.services.cluster_ips().filter(|ip| pod_cidrs.iter().any(|block| block.contains(ip)));
         inside.min().map(IpNet::from).into_iter().collect()
     }
 
@@ -100,12 +101,12 @@ impl Cluster {
             Update::KubeadmConfig(change) => store(change, &mut self.kubeadm_config, |_, ranges| ranges),
             Update::Pods(change) => {
                 self.note(PODS, &change);
-                self.directory.apply_pod(change);
+                self.ipcache.apply_pod(change);
                 false
             }
             Update::Namespaces(change) => {
                 self.note(NAMESPACES, &change);
-                self.directory.apply_namespace(change);
+                self.ipcache.apply_namespace(change);
                 false
             }
             Update::Policies(change) => {
@@ -131,7 +132,7 @@ impl Cluster {
         // Other nodes' conditions come and go, and are no reason to plan again.
         let slim = |name: &Name, node| match *name == self.me {
             true => node,
-            false => Node { kubelet: KubeletVerdict::Silent, network_unavailable: None, ..node },
+            false => Node { kubelet: KubeletStatus::Silent, network_unavailable: None, ..node },
         };
         self.services.apply_node(change.clone());
         store(change, &mut self.nodes, slim)

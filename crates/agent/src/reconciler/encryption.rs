@@ -116,8 +116,8 @@ impl KeyFile {
 fn a_key_lasts_as_long_as_the_node_names_it() {
     use std::os::unix::fs::PermissionsExt;
 
-    let directory = tempfile::tempdir().unwrap();
-    let path = directory.path().join("key.json");
+    let ipcache = tempfile::tempdir().unwrap();
+    let path = ipcache.path().join("key.json");
     let restart = || KeyFile::open(path.clone());
     let ensure = |file: &mut KeyFile, published| Some(file.ensure(published).unwrap().public());
 

@@ -8,6 +8,7 @@ use bootlace_datapath::bpf::{
 };
 use bootlace_datapath::net::Network;
 use bootlace_datapath::nft::Nftables;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Settings;
 
@@ -42,7 +43,7 @@ impl Kernel {
             })
         };
         let fix = "use Linux 5.10 or later with that feature; docs/limits.md lists all that Bootlace needs";
-        open().map_err(|error| Problem::new("KernelUnsupported", format!("{error:#}"), fix))
+        open().map_err(|error| Problem::new(Reason::KernelUnsupported, format!("{error:#}"), fix))
     }
 }
 
@@ -57,10 +58,14 @@ pub fn map_problem(error: &WriteError, about: &str) -> Problem {
                 "policy_subjects" | "policy_identities" | "policy_grants" => "policy",
                 same => same,
             };
-            Problem::new("MapFull", format!("{about}: {error}"), format!("raise the chart's bpf.{value}"))
+            Problem::new(
+                Reason::MapFull,
+                format!("{about}: {error}"),
+                format!("raise the chart's bpf.{value}"),
+            )
         }
         WriteError::Failed { .. } => Problem::new(
-            "MapWriteFailed",
+            Reason::MapWriteFailed,
             format!("{about}: {error}"),
             "see whether the agent's memory limit is too low",
         ),

@@ -21,10 +21,10 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use bootlace_cluster::ApiState;
 use bootlace_datapath::bpf::Usage;
 use bootlace_datapath::uptime;
 use bootlace_model::objects::{Change, Name, Update};
+use bootlace_model::report::ApiState;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Settings;
 use tokio::sync::{mpsc, watch};

@@ -10,7 +10,8 @@ use bootlace_datapath::net::{
 };
 use bootlace_datapath::wireguard::Config;
 use bootlace_model::net::Family;
-use bootlace_model::network::{Facts, Host, Plan, Tunnels, Verdict, judge_blocks, router_address};
+use bootlace_model::network::{Facts, Host, Plan, Tunnels, Verdict, gateway_ip, judge_blocks};
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Settings;
 use ipnet::IpNet;
@@ -28,7 +29,7 @@ pub struct NetworkState {
     pub host: Host,
     pub underlay: Vec<IpAddr>,
     /// `None` until there is enough to judge by.
-    pub blocks: Option<Result<Vec<IpNet>, Problem>>,
+    pub pod_cidrs: Option<Result<Vec<IpNet>, Problem>>,
     pub plan: Plan,
     /// `None` until the earlier stages are done.
     pub attached: Option<Result<(), Problem>>,
@@ -42,11 +43,11 @@ impl NetworkState {
     }
 
     pub fn is_refused(&self) -> bool {
-        matches!(self.blocks, Some(Err(_)))
+        matches!(self.pod_cidrs, Some(Err(_)))
     }
 
     pub fn usable_blocks(&self) -> &[IpNet] {
-        self.blocks.as_ref().and_then(|blocks| blocks.as_deref().ok()).unwrap_or_default()
+        self.pod_cidrs.as_ref().and_then(|pod_cidrs| pod_cidrs.as_deref().ok()).unwrap_or_default()
     }
 }
 
@@ -67,20 +68,20 @@ impl Reconciler {
         self.network.underlay =
             self.network.host.underlay(&node.internal_ips, self.api.as_ref().and_then(|api| api.server));
         self.network.problems.clear();
-        self.network.blocks = Some(self.choose_blocks(node.pod_cidrs.clone()));
+        self.network.pod_cidrs = Some(self.choose_blocks(node.pod_cidrs.clone()));
 
         let Ok(kernel) = &mut self.kernel else { return };
         let (pod_ranges, service_ranges) =
             (self.cluster.pod_ranges(), self.cluster.service_ranges(&self.settings));
         let state = &mut self.network;
-        let blocks = state.usable_blocks().to_vec();
+        let pod_cidrs = state.usable_blocks().to_vec();
         let facts = Facts {
             settings: &self.settings,
             me: &self.cluster.me,
             nodes: &self.cluster.nodes,
             host: &state.host,
             underlay: &state.underlay,
-            blocks: &blocks,
+            pod_cidrs: &pod_cidrs,
             pod_ranges: &pod_ranges,
             service_ranges: &service_ranges,
             api_server: self.api.as_ref().and_then(|api| api.server),
@@ -89,14 +90,14 @@ impl Reconciler {
         self.peers.consider(&facts, &mut state.plan, || kernel.maps.announced());
         // A refused block must give back the routes and the address that it had.
         let was_in_use = facts.host.device(HOST_DEVICE).is_some();
-        if !self.services.synced || (blocks.is_empty() && !was_in_use) {
+        if !self.services.synced || (pod_cidrs.is_empty() && !was_in_use) {
             state.attached = None;
             return;
         }
         let outcome =
             apply(kernel, &mut self.encryption, &facts, &state.plan, &self.leases, &mut state.problems);
         state.attached =
-            (!blocks.is_empty()).then(|| outcome.map_err(|error| failure("DatapathFailed", &error)));
+            (!pod_cidrs.is_empty()).then(|| outcome.map_err(|error| failure(Reason::DatapathFailed, &error)));
     }
 
     fn choose_blocks(&mut self, assigned: Vec<IpNet>) -> Result<Vec<IpNet>, Problem> {
@@ -114,7 +115,7 @@ impl Reconciler {
                     "wait a moment; if it lasts, the agent that holds the Lease reports why",
                 ),
             };
-            return Err(Problem::new("NoPodRange", message, fix));
+            return Err(Problem::new(Reason::NoPodRange, message, fix));
         }
         match judge_blocks(
             me,
@@ -129,7 +130,7 @@ impl Reconciler {
         }
         if self.network.underlay.is_empty() {
             self.network.problems.push(Problem::new(
-                "NoNodeAddress",
+                Reason::NoNodeAddress,
                 format!("node {me} has no InternalIP of its own, and no route from which to take an address"),
                 "pass the kubelet --node-ip, or give the node a default route",
             ));
@@ -137,7 +138,7 @@ impl Reconciler {
         for lease in self.leases.all().filter(|lease| lease.link.addresses.iter().any(is_stray)) {
             let message =
                 format!("pod {} has an address from a block that node {me} no longer has", lease.pod);
-            self.network.problems.push(Problem::new("PodOutsideBlock", message, "recreate the pod"));
+            self.network.problems.push(Problem::new(Reason::PodOutsideBlock, message, "recreate the pod"));
         }
         Ok(assigned)
     }
@@ -154,18 +155,18 @@ impl Reconciler {
     }
 }
 
-fn failure(reason: &str, error: &anyhow::Error) -> Problem {
+fn failure(reason: Reason, error: &anyhow::Error) -> Problem {
     Problem::new(reason, format!("{error:#}"), "remove the cause; the agent keeps trying")
 }
 
-fn ensure_host_rules(kernel: &mut Kernel, host: &Host, blocks: &[IpNet]) -> anyhow::Result<()> {
-    if kernel.nftables.ensure_table(blocks)? {
+fn ensure_host_rules(kernel: &mut Kernel, host: &Host, pod_cidrs: &[IpNet]) -> anyhow::Result<()> {
+    if kernel.nftables.ensure_table(pod_cidrs)? {
         tracing::info!("wrote the nftables table");
     }
     if kernel.nftables.open_forward_chains()? {
         tracing::info!("let pod traffic through iptables' FORWARD chain");
     }
-    sysctls::ensure(host, &blocks.iter().map(|block| Family::of(block.addr())).collect::<Vec<_>>())
+    sysctls::ensure(host, &pod_cidrs.iter().map(|block| Family::of(block.addr())).collect::<Vec<_>>())
 }
 
 /// Maps first, then programs, then routes: nothing sends a packet to a part that is not ready.
@@ -178,7 +179,7 @@ fn apply(
     problems: &mut Vec<Problem>,
 ) -> anyhow::Result<()> {
     let Facts { settings, host, .. } = facts;
-    let routers: Vec<_> = facts.blocks.iter().map(router_address).collect();
+    let routers: Vec<_> = facts.pod_cidrs.iter().map(gateway_ip).collect();
     let host_device = kernel.network.ensure_host_device(host, &routers)?;
     let (network, mtu) = (&mut kernel.network, plan.pod_mtu);
     let vxlan =
@@ -186,7 +187,7 @@ fn apply(
     // A node that cannot encrypt must still get the programs that stop cleartext.
     let wireguard = plan.uses_wireguard(settings).then(|| network.ensure_wireguard(host, mtu));
     let tunnels = Tunnels { vxlan, wireguard: wireguard.iter().flatten().map(|device| device.index).next() };
-    ensure_host_rules(kernel, host, facts.blocks)?;
+    ensure_host_rules(kernel, host, facts.pod_cidrs)?;
 
     let (underlay, host_netns) = (facts.underlay.to_vec(), netns_cookie(&kernel.network));
     kernel.maps.set_node(
@@ -217,7 +218,7 @@ fn apply(
         Some(Ok(())) => {}
         Some(Err(error)) if settings.encryption.enabled => return Err(error),
         // Only the peers that have encryption on are out of reach.
-        Some(Err(error)) => problems.push(failure("DatapathFailed", &error)),
+        Some(Err(error)) => problems.push(failure(Reason::DatapathFailed, &error)),
     }
 
     let held: HashSet<_> = host.own_routes.iter().collect();
@@ -234,7 +235,7 @@ fn apply(
             .network
             .ensure_routes(&host.own_routes, &routes)
             .err()
-            .map(|error| failure("RouteFailed", &error)),
+            .map(|error| failure(Reason::RouteFailed, &error)),
     );
     Ok(())
 }

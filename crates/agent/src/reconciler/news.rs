@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use bootlace_cluster::Subject;
 use bootlace_datapath::bpf::layout::TALLY_AUDITED;
 use bootlace_datapath::uptime;
-use bootlace_model::objects::{KubeletVerdict, Name, NetworkUnavailable, NodeClaim};
+use bootlace_model::objects::{KubeletStatus, Name, NetworkUnavailable, NodeClaim};
+use bootlace_model::reason::Reason;
+use bootlace_model::report::Subject;
 use bootlace_model::report::{self, Problem, Report, Stage, StageReport};
 use tokio::sync::watch;
 
@@ -19,10 +20,10 @@ use crate::serve::metrics::Figures;
 const MAX_PROBLEMS: usize = 20;
 const MAX_ANNOUNCED: usize = 100;
 /// An ordinary start-up passes through these, so they deserve an Event only if they last.
-const PASSING: [&str; 3] = ["NoPodRange", "KubeletSeesNoNetwork", "NotListed"];
+const PASSING: [Reason; 3] = [Reason::NoPodRange, Reason::KubeletSeesNoNetwork, Reason::NotListed];
 const PATIENCE: Duration = Duration::from_secs(20);
 /// These warnings of the API client mean that the node acts on stale data.
-const STALE_DATA: [&str; 2] = ["WatchForbidden", "WatchFailed"];
+const STALE_DATA: [Reason; 2] = [Reason::WatchForbidden, Reason::WatchFailed];
 const AVAILABLE: &str = "BootlaceIsUp";
 const UNAVAILABLE: &str = "BootlaceIsDown";
 
@@ -49,24 +50,25 @@ impl Reconciler {
         let condition = self.condition(&stages);
         let mut problems = self.problems();
         let mut counts = BTreeMap::new();
-        problems.iter().for_each(|(_, problem)| *counts.entry(problem.reason.clone()).or_default() += 1);
+        problems.iter().for_each(|(_, problem)| *counts.entry(problem.reason.to_string()).or_default() += 1);
         if problems.len() > MAX_PROBLEMS {
             let message = format!("there are {} more problems", problems.drain(MAX_PROBLEMS..).len());
-            problems.push((self.subject(), Problem::new("MoreProblems", message, "mend the others first")));
+            problems
+                .push((self.subject(), Problem::new(Reason::MoreProblems, message, "mend the others first")));
         }
 
         let api_warnings = self
             .api
             .iter()
             .flat_map(|api| &api.warnings)
-            .filter(|warning| !STALE_DATA.contains(&&*warning.reason));
+            .filter(|warning| !STALE_DATA.contains(&warning.reason));
         let report = Report {
             format: report::FORMAT,
             node: self.cluster.me.to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
             started_at: self.started_at,
             api: self.api.as_ref().and_then(|api| api.path.clone().ok()),
-            pod_blocks: self.network.usable_blocks().into(),
+            pod_cidrs: self.network.usable_blocks().into(),
             pod_mtu: self.network.is_attached().then_some(self.network.plan.pod_mtu),
             encryption: self.encryption.driver.filter(|_| self.settings.encryption.enabled),
             addresses_in_use: self.leases.all().map(|lease| lease.link.addresses.len()).sum(),
@@ -97,7 +99,7 @@ impl Reconciler {
         let complaints = problems.into_iter().chain(blocking.map(|problem| (self.subject(), problem)));
         let complaints = complaints.chain(self.services.refusals.iter().cloned());
         let patience =
-            |problem: &Problem| if PASSING.contains(&&*problem.reason) { PATIENCE } else { Duration::ZERO };
+            |problem: &Problem| if PASSING.contains(&problem.reason) { PATIENCE } else { Duration::ZERO };
         let complaints = complaints
             .map(|(subject, problem)| (patience(&problem), (subject, problem)))
             .map(|(wait, key)| (key, wait));
@@ -133,7 +135,7 @@ impl Reconciler {
     fn outcome(&self, stage: Stage) -> Option<Result<(), Problem>> {
         let unlisted = |kind| {
             Problem::new(
-                "NotListed",
+                Reason::NotListed,
                 format!("the API server has not listed all {kind} yet"),
                 "wait a moment",
             )
@@ -144,11 +146,11 @@ impl Reconciler {
             Stage::PodRange => match (self.cluster.missing_for_blocks(), self.cluster.node()) {
                 (Some(kind), _) => Some(Err(unlisted(kind))),
                 (None, None) => Some(Err(Problem::new(
-                    "NodeMissing",
+                    Reason::NodeMissing,
                     format!("there is no Node {}", self.cluster.me),
                     "restart the kubelet, which registers it again",
                 ))),
-                (None, Some(_)) => self.network.blocks.clone().map(|blocks| blocks.map(drop)),
+                (None, Some(_)) => self.network.pod_cidrs.clone().map(|pod_cidrs| pod_cidrs.map(drop)),
             },
             Stage::Sync => self
                 .cluster
@@ -165,12 +167,12 @@ impl Reconciler {
         }
     }
 
-    fn judge_kubelet(&self, verdict: &KubeletVerdict) -> Result<(), Problem> {
+    fn judge_kubelet(&self, verdict: &KubeletStatus) -> Result<(), Problem> {
         let config = install::config_path(&self.settings.cni);
         let (message, fix) = match verdict {
-            KubeletVerdict::NetworkReady => return Ok(()),
-            KubeletVerdict::Silent => ("the kubelet has stopped reporting".into(), "see its log"),
-            KubeletVerdict::NoNetwork(words) => (
+            KubeletStatus::NetworkReady => return Ok(()),
+            KubeletStatus::Silent => ("the kubelet has stopped reporting".into(), "see its log"),
+            KubeletStatus::NoNetwork(words) => (
                 format!(
                     "the agent wrote {}, but the kubelet still reports no CNI ({words})",
                     config.display()
@@ -179,7 +181,7 @@ impl Reconciler {
                  cni.binPath to its conf_dir and bin_dir (`crictl info` shows them)",
             ),
         };
-        Err(Problem::new("KubeletSeesNoNetwork", message, fix))
+        Err(Problem::new(Reason::KubeletSeesNoNetwork, message, fix))
     }
 
     fn problems(&self) -> Vec<(Subject, Problem)> {
@@ -187,7 +189,7 @@ impl Reconciler {
             .api
             .iter()
             .flat_map(|api| &api.warnings)
-            .filter(|warning| STALE_DATA.contains(&&*warning.reason));
+            .filter(|warning| STALE_DATA.contains(&warning.reason));
         let own = (self.network.problems.iter().chain(&self.network.plan.problems))
             .chain(stale_data)
             .chain(&self.findings.pool)
@@ -212,7 +214,11 @@ impl Reconciler {
             let message = format!("{} {}: {flaw}", subject.kind, subject.name);
             problems.push((
                 subject,
-                Problem::new("MalformedObject", message, "correct the object; the rest of it is served"),
+                Problem::new(
+                    Reason::MalformedObject,
+                    message,
+                    "correct the object; the rest of it is served",
+                ),
             ));
         }
         problems
@@ -222,7 +228,7 @@ impl Reconciler {
         self.findings.flows_are_crowded.then(|| {
             let message = "the BPF map flows is over 90% full of established connections, so the busiest clients' \
                            new ones are dropped";
-            Problem::new("MapFull", message, "raise the chart's bpf.flows")
+            Problem::new(Reason::MapFull, message, "raise the chart's bpf.flows")
         })
     }
 
@@ -230,7 +236,7 @@ impl Reconciler {
         let held = self.cluster.node()?.network_unavailable.as_ref()?;
         (held.unavailable && self.announced.unavailable == Some(false)).then(|| {
             Problem::new(
-                "NetworkUnavailable",
+                Reason::NetworkUnavailable,
                 format!("another controller has set NetworkUnavailable ({:?}), so no pod is scheduled here", held.reason),
                 "see the cloud controller's Events on this Node; Bootlace needs its routes only with routingMode: native",
             )
@@ -239,12 +245,12 @@ impl Reconciler {
 
     /// Blocks and key are claimed once they work, and given up only when refused, never because the agent restarted.
     fn claim(&self) -> Option<NodeClaim> {
-        let held = &self.cluster.node().filter(|_| self.network.blocks.is_some())?.claim;
+        let held = &self.cluster.node().filter(|_| self.network.pod_cidrs.is_some())?.claim;
         let settled = self.network.is_attached() || self.network.is_refused();
         let mut wanted = NodeClaim { underlay: self.network.underlay.clone(), ..held.clone() };
         if settled {
             let encryption = &self.settings.encryption;
-            wanted.blocks = self.network.usable_blocks().into();
+            wanted.pod_cidrs = self.network.usable_blocks().into();
             wanted.key = self.encryption.key_to_publish(held.key);
             wanted.wireguard_port = wanted.key.and(Some(encryption.port));
             wanted.wireguard_is_optional = wanted.key.is_some() && !encryption.enabled;
@@ -258,7 +264,7 @@ impl Reconciler {
         let is_fatal =
             |stage: &&StageReport| [Stage::Kernel, Stage::PodRange, Stage::Datapath].contains(&stage.stage);
         let fault = stages.iter().filter(is_fatal).find_map(|stage| stage.problem.as_ref());
-        let (unavailable, reason, message) = match fault.filter(|fault| fault.reason != "NotListed") {
+        let (unavailable, reason, message) = match fault.filter(|fault| fault.reason != Reason::NotListed) {
             Some(fault) => (true, UNAVAILABLE, fault.to_string()),
             None if self.network.is_attached() => {
                 (false, AVAILABLE, "Bootlace's datapath is attached".into())
@@ -285,7 +291,7 @@ impl Reconciler {
         for stage in &report.stages {
             // By the reason alone: while a stage waits, its details shift every few seconds.
             match &stage.problem {
-                Some(problem) if is_new(problem.reason.clone()) => {
+                Some(problem) if is_new(problem.reason.to_string()) => {
                     tracing::info!("waiting: {}", one_line(problem))
                 }
                 None if stage.done && is_new(stage.stage.to_string()) => {

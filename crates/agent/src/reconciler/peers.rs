@@ -32,7 +32,7 @@ pub struct Peers {
     /// Whether the map must be written even if the election's outcome is the same.
     announcements_stale: bool,
     to_announce: BTreeSet<(Duration, IpAddr)>,
-    crier: bootlace_vip::Crier,
+    garp: bootlace_vip::GarpSender,
     pub announce_problem: Option<Problem>,
 }
 
@@ -47,7 +47,7 @@ impl Peers {
             announcer: None,
             announcements_stale: false,
             to_announce: BTreeSet::new(),
-            crier: bootlace_vip::Crier::open()?,
+            garp: bootlace_vip::GarpSender::open()?,
             announce_problem: None,
         })
     }
@@ -109,7 +109,7 @@ impl Reconciler {
             // Without it clients still learn, when their cached entry goes stale.
             devices_for(address)
                 .iter()
-                .for_each(|device| _ = peers.crier.announce(address, device.index, device.mac));
+                .for_each(|device| _ = peers.garp.announce(address, device.index, device.mac));
         }
     }
 }

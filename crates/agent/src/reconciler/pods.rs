@@ -8,11 +8,11 @@ use anyhow::{Context, anyhow, ensure};
 use bootlace_cni::protocol::{Attachment, Connected, NewPod, PodAddress, Refusal, Reply};
 use bootlace_datapath::bpf::Role;
 use bootlace_datapath::net::{PodLink, PodNetns, gateway};
-use bootlace_model::addresses::Shortage;
 use bootlace_model::net::Family;
-use bootlace_model::network::{RangeKind, router_for};
+use bootlace_model::network::{RangeKind, gateway_ip_for};
 use bootlace_model::objects::Name;
-use bootlace_model::policy::LocalPod;
+use bootlace_model::pod_ipam::Shortage;
+use bootlace_model::policy::LocalEndpoint;
 
 use super::Reconciler;
 use super::kernel::Kernel;
@@ -27,7 +27,7 @@ impl Reconciler {
             Call::Add(pod, netns) => {
                 self.require_datapath()?;
                 let name = Name::new(&pod.namespace, &pod.name);
-                self.require_labels(&LocalPod { name: &name, uid: pod.uid.as_deref(), addresses: &[] })?;
+                self.require_labels(&LocalEndpoint { name: &name, uid: pod.uid.as_deref(), addresses: &[] })?;
                 // The plugin repeats an ADD whose answer was lost.
                 self.disconnect(&leases::device_of(&pod.attachment)).map_err(failed)?;
                 let addresses = self.choose_addresses(&name)?;
@@ -84,7 +84,7 @@ impl Reconciler {
     fn choose_addresses(&self, pod: &Name) -> Reply<Vec<IpAddr>> {
         // After a reboot every Pod still lists its old address. Each may have its own back.
         let reserved = |address: IpAddr| {
-            self.cluster.directory.holders(address).iter().any(|holder| holder.name != *pod)
+            self.cluster.ipcache.holders(address).iter().any(|holder| holder.name != *pod)
                 || self.network.plan.kind_of(address) != RangeKind::LocalBlock
         };
         let pick = |block| {
@@ -136,7 +136,7 @@ impl Reconciler {
 
     /// The pod's side comes up last, so that its first packet finds everything in place.
     fn wire(&mut self, lease: &Lease, netns: &mut PodNetns) -> anyhow::Result<()> {
-        let (link, blocks) = (&lease.link, self.network.usable_blocks().to_vec());
+        let (link, pod_cidrs) = (&lease.link, self.network.usable_blocks().to_vec());
         self.leases.insert(lease.clone())?;
         self.policy.stale = true;
         self.program_policy();
@@ -144,7 +144,7 @@ impl Reconciler {
         let kernel = self.kernel()?;
         kernel.hooks.attach(link.index, &link.device, Role::Pod)?;
         kernel.maps.add_pod(link, sockets)?;
-        kernel.network.route_to_pod(link, |address| router_for(&blocks, address))?;
+        kernel.network.route_to_pod(link, |address| gateway_ip_for(&pod_cidrs, address))?;
         netns.configure(&lease.attachment.ifname, link)?;
         self.cluster.services.set_host_ports(&lease.pod, &link.device, &link.addresses, &lease.host_ports);
         self.program_services();

@@ -1,11 +1,12 @@
 //! Compiles the NetworkPolicies for this node's pods, and writes what changed.
 
-use bootlace_cluster::Subject;
 use bootlace_cni::protocol::{Refusal as CniRefusal, Reply};
 use bootlace_datapath::bpf::WriteError;
 use bootlace_model::objects::Name;
-use bootlace_model::policy::{Compiler, LocalPod, MAX_AUDIENCES, Refusal};
+use bootlace_model::policy::{Compiler, LocalEndpoint, MAX_PEER_SELECTORS, Refusal};
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
+use bootlace_model::report::Subject;
 use bootlace_model::settings::Settings;
 
 use super::Reconciler;
@@ -49,14 +50,9 @@ impl Reconciler {
         if !std::mem::take(&mut state.stale) {
             return;
         }
-        let (policies, directory) = (&self.cluster.policies, &mut self.cluster.directory);
-        let changes = directory.take_changes();
-        state.compiler.compile(
-            policies,
-            directory,
-            &changes,
-            self.leases.all().map(|lease| lease.as_local()),
-        );
+        let (policies, ipcache) = (&self.cluster.policies, &mut self.cluster.ipcache);
+        let changes = ipcache.take_changes();
+        state.compiler.compile(policies, ipcache, &changes, self.leases.all().map(|lease| lease.as_local()));
         self.holders.changed.extend(changes.addresses);
 
         let tables = &mut state.compiler.tables;
@@ -76,15 +72,15 @@ impl Reconciler {
             for flaw in policies.get(name).iter().flat_map(|policy| &policy.flaws) {
                 let message = format!("NetworkPolicy {name}: {flaw}");
                 let fix = "correct the policy; that part of it allows nothing";
-                state.problems.push((about(name), Problem::new("MalformedObject", message, fix)));
+                state.problems.push((about(name), Problem::new(Reason::MalformedObject, message, fix)));
             }
         }
     }
 
     /// Where its namespace has no policy, a pod's labels decide nothing, so it need not wait for the API server.
-    pub(super) fn require_labels(&self, pod: &LocalPod) -> Reply<()> {
+    pub(super) fn require_labels(&self, pod: &LocalEndpoint) -> Reply<()> {
         let has_policies = self.cluster.policies.of_namespace(&pod.name.namespace).next().is_some();
-        if has_policies && pod.profile(&self.cluster.directory).is_none() {
+        if has_policies && pod.profile(&self.cluster.ipcache).is_none() {
             return Err(CniRefusal::for_now(format!(
                 "Bootlace has not heard of pod {:?} from the API server yet, and NetworkPolicies go by its labels",
                 pod.name.to_string()
@@ -96,9 +92,9 @@ impl Reconciler {
 
 fn refusal_problem(policy: &Name, why: Refusal, settings: &Settings) -> Problem {
     let (cause, fix) = match why {
-        Refusal::TooManyAudiences => (
+        Refusal::TooManyPeerSelectors => (
             format!(
-                "the policies of this node's pods have over {MAX_AUDIENCES} distinct `from` and `to` lists"
+                "the policies of this node's pods have over {MAX_PEER_SELECTORS} distinct `from` and `to` lists"
             ),
             "merge rules that have the same ports",
         ),
@@ -108,7 +104,7 @@ fn refusal_problem(policy: &Name, why: Refusal, settings: &Settings) -> Problem 
         ),
     };
     Problem::new(
-        "PolicyNotProgrammed",
+        Reason::PolicyNotProgrammed,
         format!("NetworkPolicy {policy} denies all that it should allow: {cause}"),
         fix,
     )

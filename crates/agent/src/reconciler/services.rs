@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use bootlace_cluster::Subject;
 use bootlace_datapath::bpf::WriteError;
 use bootlace_model::net::is_routable;
 use bootlace_model::network::Host;
 use bootlace_model::report::Problem;
+use bootlace_model::report::Subject;
 use bootlace_model::services::{Cut, FrontendKey, Owner};
 
 use super::Reconciler;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bootlace_datapath::bpf::Usage;
 use bootlace_model::report::Report;
-use bootlace_model::{addresses, net};
+use bootlace_model::{net, pod_ipam};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -98,11 +98,11 @@ pub fn encode(report: &Report, figures: &Figures) -> String {
 
     // An IPv6 block is too large for an integer gauge.
     let (used, capacity) = <(Family<Label, Gauge>, Family<Label, Gauge<f64, AtomicU64>>)>::default();
-    for block in &report.pod_blocks {
+    for block in &report.pod_cidrs {
         let family = [("family", net::Family::of(block.addr()).to_string())];
         let inside = figures.addresses.iter().filter(|address| block.contains(*address));
         used.get_or_create(&family).inc_by(inside.count() as i64);
-        capacity.get_or_create(&family).inc_by(addresses::capacity(block) as f64);
+        capacity.get_or_create(&family).inc_by(pod_ipam::capacity(block) as f64);
     }
     registry.register("pod_addresses", "Addresses of the node's block that pods hold", used);
     registry.register("pod_addresses_capacity", "Addresses that the node's block has for pods", capacity);
@@ -152,7 +152,7 @@ mod tests {
             stages: Stage::ALL
                 .map(|stage| StageReport { stage, done: stage < Stage::Kubelet, problem: None })
                 .into(),
-            pod_blocks: vec!["10.42.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()],
+            pod_cidrs: vec!["10.42.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()],
             ..Report::default()
         };
         let mut figures = Figures {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::time::Duration;
 
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::services::HealthCheck;
 use serde_json::json;
@@ -48,7 +49,7 @@ fn adjust(servers: &mut BTreeMap<u16, AbortHandle>, checks: &watch::Receiver<Hea
                 );
             }
             Err(error) => problems.push(Problem::new(
-                "HealthCheckPortTaken",
+                Reason::HealthCheckPortTaken,
                 format!("healthCheckNodePort {port} of Service {} cannot be opened: {error}", check.service),
                 "nothing, if kube-proxy still runs and answers there; otherwise stop what holds the port",
             )),

@@ -32,7 +32,8 @@ fn cluster(admitted: &[&str], service: Value) -> String {
     let status = json!({"loadBalancer": {"ingress": [{"ip": BALANCER}]}});
     let endpoints =
         [1, 2].map(|n| json!({"addresses": [format!("10.42.{n}.5")], "nodeName": format!("n{n}")}));
-    let blocks: Vec<_> = admitted.iter().map(|ip| json!({"ipBlock": {"cidr": format!("{ip}/32")}})).collect();
+    let pod_cidrs: Vec<_> =
+        admitted.iter().map(|ip| json!({"ipBlock": {"cidr": format!("{ip}/32")}})).collect();
     json!([
         node(1), node(2), node(3),
         pod("web-1", "web", 1, 5, json!([])),
@@ -50,7 +51,7 @@ fn cluster(admitted: &[&str], service: Value) -> String {
             "apiVersion": "networking.k8s.io/v1",
             "kind": "NetworkPolicy",
             "metadata": {"name": "web"},
-            "spec": {"podSelector": {"matchLabels": {"app": "web"}}, "ingress": [{"from": blocks}]},
+            "spec": {"podSelector": {"matchLabels": {"app": "web"}}, "ingress": [{"from": pod_cidrs}]},
         },
     ])
     .to_string()

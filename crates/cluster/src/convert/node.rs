@@ -1,10 +1,10 @@
 //! Nodes.
 
-use bootlace_model::objects::{KubeletVerdict, NetworkUnavailable, Node, NodeClaim};
+use bootlace_model::objects::{KubeletStatus, NetworkUnavailable, Node, NodeClaim};
 use serde::Deserialize;
 
 use super::{Converted, Fields, Metadata, cluster_cidr, read, split_list};
-use crate::{BLOCKS_ANNOTATION, KEY_ANNOTATION, UNDERLAY_ANNOTATION, WIREGUARD_PORT_ANNOTATION};
+use crate::{KEY_ANNOTATION, POD_CIDRS_ANNOTATION, UNDERLAY_ANNOTATION, WIREGUARD_PORT_ANNOTATION};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -29,7 +29,7 @@ struct Annotations {
     #[serde(rename = "bootlace.io/underlay")]
     underlay: Option<String>,
     #[serde(rename = "bootlace.io/pod-blocks")]
-    blocks: Option<String>,
+    pod_cidrs: Option<String>,
     #[serde(rename = "bootlace.io/wireguard-key")]
     key: Option<String>,
     #[serde(rename = "bootlace.io/wireguard-port")]
@@ -109,7 +109,7 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
         zone: metadata.labels.take().and_then(|labels| labels.zone).filter(|zone| !zone.is_empty()),
         claim: NodeClaim {
             underlay: fields.addresses(UNDERLAY_ANNOTATION, split_list(annotations.underlay.as_deref())),
-            blocks: fields.ranges(BLOCKS_ANNOTATION, split_list(annotations.blocks.as_deref())),
+            pod_cidrs: fields.ranges(POD_CIDRS_ANNOTATION, split_list(annotations.pod_cidrs.as_deref())),
             key: annotations.key.and_then(|text| {
                 text.parse().ok().or_else(|| fields.flaw(KEY_ANNOTATION, &text, "a WireGuard key"))
             }),
@@ -128,13 +128,13 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
     metadata.with(Some(node))
 }
 
-fn verdict(ready: &Condition) -> KubeletVerdict {
+fn verdict(ready: &Condition) -> KubeletStatus {
     let blames_network =
         ["NetworkPluginNotReady", "network not ready"].map(|words| ready.message.contains(words));
     match &*ready.status {
-        "False" if blames_network.contains(&true) => KubeletVerdict::NoNetwork(ready.message.clone()),
-        "True" | "False" => KubeletVerdict::NetworkReady,
-        _ => KubeletVerdict::Silent,
+        "False" if blames_network.contains(&true) => KubeletStatus::NoNetwork(ready.message.clone()),
+        "True" | "False" => KubeletStatus::NetworkReady,
+        _ => KubeletStatus::Silent,
     }
 }
 
@@ -148,7 +148,7 @@ mod tests {
     fn a_bad_annotation_costs_only_itself() {
         let json = json!({
             "metadata": {"annotations":
-                {UNDERLAY_ANNOTATION: "10.0.0.1, nonsense", BLOCKS_ANNOTATION: "", KEY_ANNOTATION: "AAAA"}},
+                {UNDERLAY_ANNOTATION: "10.0.0.1, nonsense", POD_CIDRS_ANNOTATION: "", KEY_ANNOTATION: "AAAA"}},
             "spec": {"podCIDRs": ["10.42.1.0/24"]},
             "status": {
                 "addresses": [{"type": "Hostname", "address": "a"}],
@@ -173,10 +173,10 @@ mod tests {
     fn only_a_kubelet_that_blames_the_network_says_no() {
         let no_cni = "container runtime network not ready: NetworkReady=false reason:NetworkPluginNotReady";
         for (status, message, expected) in [
-            ("True", "", KubeletVerdict::NetworkReady),
-            ("False", "PLEG is not healthy", KubeletVerdict::NetworkReady),
-            ("False", no_cni, KubeletVerdict::NoNetwork(no_cni.into())),
-            ("Unknown", no_cni, KubeletVerdict::Silent),
+            ("True", "", KubeletStatus::NetworkReady),
+            ("False", "PLEG is not healthy", KubeletStatus::NetworkReady),
+            ("False", no_cni, KubeletStatus::NoNetwork(no_cni.into())),
+            ("Unknown", no_cni, KubeletStatus::Silent),
         ] {
             let ready = Condition { status: status.into(), message: message.into(), ..Condition::default() };
             assert_eq!(verdict(&ready), expected);

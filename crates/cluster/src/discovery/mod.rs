@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use bootlace_model::net::is_routable;
 use bootlace_model::objects::{Change, EndpointSlice, Name};
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
@@ -38,7 +39,7 @@ const RESOLVE_INTERVAL: Duration = Duration::from_secs(60);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 
 pub fn searching() -> Problem {
-    Problem::new("ApiSearching", "the search for an API server has only begun", "wait a few seconds")
+    Problem::new(Reason::ApiSearching, "the search for an API server has only begun", "wait a few seconds")
 }
 
 struct Discovery {
@@ -193,7 +194,11 @@ impl Discovery {
         let failure = saved::store(&self.options.state_dir, &addresses).err().map(|error| {
             let dir = self.options.state_dir.display();
             let message = format!("the API servers' addresses cannot be saved in {dir}: {error}");
-            Problem::new("ApiEndpointsNotSaved", message, "make that folder writable, or free some space")
+            Problem::new(
+                Reason::ApiEndpointsNotSaved,
+                message,
+                "make that folder writable, or free some space",
+            )
         });
         self.api.set_warning("saved endpoints", failure);
         self.endpoints.send_replace(Endpoints { addresses, source: Source::Endpoints });
@@ -216,7 +221,8 @@ impl Discovery {
     async fn judge_hint(&self) {
         let warn = |message: Option<String>| {
             let fix = "remove k8sServiceHost and k8sServicePort; Bootlace finds the API server by itself";
-            self.api.set_warning("hint", message.map(|message| Problem::new("WrongApiHint", message, fix)));
+            self.api
+                .set_warning("hint", message.map(|message| Problem::new(Reason::WrongApiHint, message, fix)));
         };
         let hint = match &self.hint {
             Hint::None => return,

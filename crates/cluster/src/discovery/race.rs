@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bootlace_model::reason::Reason;
 use bootlace_model::report::{ApiPath, Problem};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -154,7 +155,7 @@ fn not_found(mut candidates: Vec<Candidate>, failures: &BTreeMap<Candidate, Stri
         .collect();
     let tried = if lines.is_empty() { "this node holds no address of one".into() } else { lines.join("; ") };
     Problem::new(
-        "ApiNotFound",
+        Reason::ApiNotFound,
         format!("no API server answers: {tried}"),
         "start an API server, or open the way from this node to one; the agent keeps trying",
     )

@@ -1,7 +1,7 @@
 //! The kinds of objects that are followed, and how each is asked for.
 
-use bootlace_model::ingress::Reserved;
 use bootlace_model::labels::Labels;
+use bootlace_model::lb_ipam::Reserved;
 use bootlace_model::objects::{EndpointSlice, Node, Service};
 use bootlace_model::policy::Policy;
 use ipnet::IpNet;

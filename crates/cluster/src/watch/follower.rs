@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bootlace_model::objects::Change;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
@@ -238,12 +239,12 @@ impl<T, U> Follower<T, U> {
         let message = format!("{} cannot be watched: {failure}", self.collection.what);
         if failure.is(StatusCode::FORBIDDEN) {
             Problem::new(
-                "WatchForbidden",
+                Reason::WatchForbidden,
                 message,
                 "restore the chart's ClusterRole and its binding with helm upgrade",
             )
         } else {
-            Problem::new("WatchFailed", message, "look at the logs of the API server and etcd")
+            Problem::new(Reason::WatchFailed, message, "look at the logs of the API server and etcd")
         }
     }
 
@@ -251,6 +252,6 @@ impl<T, U> Follower<T, U> {
         let what = self.collection.what;
         let message =
             format!("{what} cannot be watched: the API server's cache is from before a restore of etcd");
-        Problem::new("WatchFailed", message, "restart every API server")
+        Problem::new(Reason::WatchFailed, message, "restart every API server")
     }
 }

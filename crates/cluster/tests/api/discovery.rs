@@ -8,9 +8,11 @@ use std::process::Command;
 use std::sync::Arc;
 
 use bootlace_cluster::operator::ClusterArgs;
-use bootlace_cluster::{Api, ApiOptions, ApiState, Freshness, Places};
+use bootlace_cluster::{Api, ApiOptions, Freshness, Places};
 use bootlace_model::objects::{Change, Update};
+use bootlace_model::reason::Reason;
 use bootlace_model::report::ApiPath;
+use bootlace_model::report::ApiState;
 use futures::stream::{self, StreamExt};
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -68,7 +70,8 @@ async fn each_source_leads_to_the_server() {
 
     let api = start("0", "192.0.2.7:1", loopback(&[7445]));
     let state =
-        state_when(&api, |state| state.path.as_ref().is_err_and(|why| why.reason == "ApiNotFound")).await;
+        state_when(&api, |state| state.path.as_ref().is_err_and(|why| why.reason == Reason::ApiNotFound))
+            .await;
     assert_eq!(
         state.path.unwrap_err().message,
         "no API server answers: 192.0.2.7:1 (k8sServiceHost): connection refused; \
@@ -79,7 +82,10 @@ async fn each_source_leads_to_the_server() {
     let api = start("1", "192.0.2.7:1", loopback(&[7445, 6443]));
     assert!(path_of(&api).await.ends_with(":6443 by a loopback port"));
     let state = state_when(&api, |state| state.server.is_some() && !state.warnings.is_empty()).await;
-    assert_eq!((state.server, &*state.warnings[0].reason), (Some([192, 0, 2, 1].into()), "WrongApiHint"));
+    assert_eq!(
+        (state.server, state.warnings[0].reason.clone()),
+        (Some([192, 0, 2, 1].into()), Reason::WrongApiHint)
+    );
     assert_eq!(path_of(&start("1", "", Places::default())).await, "192.0.2.1:6443 by the saved endpoints");
 
     plane.kubeconfig("root/etc/kubernetes/kubelet.conf", "https://192.0.2.3:6443", "not used");

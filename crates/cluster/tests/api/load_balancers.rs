@@ -1,6 +1,6 @@
 //! The assignment of LoadBalancer addresses, under the chart's RBAC and admission policy.
 
-use bootlace_model::ingress::{CLASS, CONDITION, REQUEST_ANNOTATION};
+use bootlace_model::lb_ipam::{CLASS, CONDITION, REQUEST_ANNOTATION};
 use bootlace_model::settings::Settings;
 use serde_json::{Value, json};
 
@@ -56,7 +56,7 @@ async fn services_get_keep_and_give_back_addresses() {
         json!({"metadata": metadata, "spec": {"serviceAccountName": "bootlace", "containers": containers}});
     server.create("/api/v1/namespaces/kube-system/pods", pod).await;
     let settings = Settings::from_json(&values.to_string()).unwrap();
-    let duties = api.assign_addresses("kube-system", "a", &settings);
+    let leader = api.assign_addresses("kube-system", "a", &settings);
 
     add(server, "theirs", json!({}), json!({"loadBalancerClass": "example.com/other"})).await;
     add(server, "first", json!({}), json!({"loadBalancerClass": CLASS})).await;
@@ -76,9 +76,9 @@ async fn services_get_keep_and_give_back_addresses() {
     expect(server, "typo", "BadRequest").await;
 
     // Neither a restart nor the loss of the ledger moves an address.
-    drop(duties);
+    drop(leader);
     server.delete("/api/v1/namespaces/kube-system/configmaps/bootlace-addresses").await;
-    let duties = api.assign_addresses("kube-system", "a", &settings);
+    let leader = api.assign_addresses("kube-system", "a", &settings);
     server.delete(&format!("{SERVICES}/asks")).await;
     expect(server, "late", "192.0.2.5 Assigned").await;
     expect(server, "first", "192.0.2.4 Assigned").await;
@@ -92,7 +92,7 @@ async fn services_get_keep_and_give_back_addresses() {
     add(server, "last", json!({}), json!({"ipFamilyPolicy": "PreferDualStack"})).await;
     expect(server, "last", "192.0.2.6 2001:db8::1 Assigned").await;
     expect(server, "theirs", "").await;
-    assert_eq!(duties.borrow().len(), 0);
+    assert_eq!(leader.borrow().len(), 0);
 
     let agent = plane.client_of("a").await;
     let patch = json!({"status": {"conditions": [{"type": "Other", "status": "True"}]}});

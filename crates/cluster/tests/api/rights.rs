@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use bootlace_cluster::{
-    Api, BLOCKS_ANNOTATION, Freshness, KEY_ANNOTATION, REPORT_ANNOTATION, Subject, UNDERLAY_ANNOTATION,
+    Api, Freshness, KEY_ANNOTATION, POD_CIDRS_ANNOTATION, REPORT_ANNOTATION, UNDERLAY_ANNOTATION,
 };
 use bootlace_model::network::PublicKey;
 use bootlace_model::objects::{Name, NetworkUnavailable, NodeClaim, Update};
-use bootlace_model::report::{Problem, Report};
+use bootlace_model::reason::Reason;
+use bootlace_model::report::{Problem, Report, Subject};
 use bootlace_model::settings::Settings;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -22,10 +23,10 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
     server.install(&["--set", "ipam.pool={10.42.0.0/16}"]);
     let api = plane.agent(&server, "a").await;
     plane.enrol(&server, "b").await;
-    let blocks = vec!["10.42.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()];
+    let pod_cidrs = vec!["10.42.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()];
     let claim = NodeClaim {
         underlay: vec![[192, 0, 2, 9].into()],
-        blocks,
+        pod_cidrs,
         key: Some(PublicKey([0; 32])),
         wireguard_port: Some(51871),
         wireguard_is_optional: true,
@@ -40,7 +41,7 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
     let node = server.get("/api/v1/nodes/a").await;
     let expected = json!({
         UNDERLAY_ANNOTATION: "192.0.2.9",
-        BLOCKS_ANNOTATION: "10.42.0.0/24,fd00::/64",
+        POD_CIDRS_ANNOTATION: "10.42.0.0/24,fd00::/64",
         KEY_ANNOTATION: format!("{}=", "A".repeat(43)),
         "bootlace.io/wireguard-port": "51871",
         "bootlace.io/wireguard-optional": "true",
@@ -63,7 +64,7 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
         };
         let uid = kubectl("get", &["-o", "jsonpath={.metadata.uid}"]).into();
         let about = Subject { kind, name: name.clone(), uid };
-        api.warn("a", &about, &Problem::new("Broken", "it broke", "mend it")).await.unwrap();
+        api.warn("a", &about, &Problem::new(Reason::MapFull, "it broke", "mend it")).await.unwrap();
         assert!(kubectl("describe", &[]).contains("it broke. Fix: mend it."), "{kind}");
     }
 
@@ -96,8 +97,9 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
     server.delete("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/bootlace").await;
     let api = plane.agent(&server, "e").await;
     let _updates = api.watch(Freshness::Cached);
-    let is_named =
-        |warning: &Problem| warning.reason == "WatchForbidden" && warning.message.starts_with("Services");
+    let is_named = |warning: &Problem| {
+        warning.reason == Reason::WatchForbidden && warning.message.starts_with("Services")
+    };
     eventually("missing rights show", async || {
         api.state().borrow().warnings.iter().any(is_named).then_some(())
     })

@@ -12,10 +12,10 @@ use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMe
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkMessage};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth, LinkVxlan, LinkWireguard};
 
-use super::netlink::tolerate;
 use super::routes::address_family;
 use super::{Network, tun};
 use crate::bpf::layout::GATEWAY_MAC;
+use bootlace_netlink::tolerate;
 
 pub const DEVICE_PREFIX: &str = "lace";
 /// Holds the node's gateway IPs, and receives the packets that the programs hand to the stack.

@@ -11,7 +11,7 @@ use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 
 use super::Network;
 use super::devices::address_message;
-use super::netlink::tolerate;
+use bootlace_netlink::tolerate;
 
 const SOLICITED_NODE: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
 

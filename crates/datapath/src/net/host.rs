@@ -15,7 +15,7 @@ use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use rtnetlink::sys::{Socket, SocketAddr};
 
 use super::Network;
-use super::netlink::split;
+use bootlace_netlink::split;
 
 /// A lone address that expires this soon is a VIP whose holder keeps renewing it.
 const VIP_LIFETIME_SECONDS: u32 = 5;

@@ -4,7 +4,6 @@ mod clsact;
 mod devices;
 mod groups;
 mod host;
-pub(crate) mod netlink;
 mod pod;
 mod routes;
 pub mod sysctl;
@@ -20,10 +19,10 @@ use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::sys::protocols::NETLINK_ROUTE;
 
 /// The network of the namespace in which it was opened.
-pub struct Network(netlink::Netlink<RouteNetlinkMessage>);
+pub struct Network(bootlace_netlink::Netlink<RouteNetlinkMessage>);
 
 impl Network {
     pub fn open() -> io::Result<Self> {
-        netlink::Netlink::open(NETLINK_ROUTE).map(Self)
+        bootlace_netlink::Netlink::open(NETLINK_ROUTE).map(Self)
     }
 }

@@ -16,7 +16,7 @@ use rtnetlink::packet_route::route::{
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use super::Network;
-use super::netlink::tolerate;
+use bootlace_netlink::tolerate;
 
 /// Marks a route as ours. A protocol number of our own would be the usual mark, but systemd-networkd
 /// deletes every foreign route whose protocol is not `kernel`.

@@ -15,7 +15,7 @@ use netlink_packet_netfilter::{
 use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use crate::net::netlink::{Netlink, tolerate};
+use bootlace_netlink::{Netlink, tolerate};
 
 const NFTABLES_SUBSYSTEM: u16 = 10;
 

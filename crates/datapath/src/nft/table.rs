@@ -2,7 +2,7 @@
 
 use anyhow::anyhow;
 use bootlace_model::net::Family;
-use bootlace_model::network::router_address;
+use bootlace_model::network::gateway_ip;
 use ipnet::IpNet;
 use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
 use netlink_packet_netfilter::nftables::{
@@ -34,8 +34,8 @@ struct Chain {
 
 impl Nftables {
     /// Replaces the table, in one step, if it is not as it should be. Returns whether it did.
-    pub fn ensure_table(&mut self, blocks: &[IpNet]) -> anyhow::Result<bool> {
-        let chains = chains(blocks);
+    pub fn ensure_table(&mut self, pod_cidrs: &[IpNet]) -> anyhow::Result<bool> {
+        let chains = chains(pod_cidrs);
         let wanted = chains.iter().flat_map(|chain| &chain.rules).map(|(comment, _)| comment);
         let unsupported = |error| {
             anyhow!(
@@ -76,7 +76,7 @@ fn rule<const N: usize>(comment: impl Into<String>, parts: [Expr; N]) -> (String
     (comment.into(), parts.concat())
 }
 
-fn chains(blocks: &[IpNet]) -> [Chain; 3] {
+fn chains(pod_cidrs: &[IpNet]) -> [Chain; 3] {
     let refusals = vec![
         rule("refuse TCP for a Service", [mark_is(MARK_BITS, MARK_REFUSE), is_tcp(), reject_with_reset()]),
         rule("refuse the rest", [mark_is(MARK_BITS, MARK_REFUSE), reject_as_unreachable()]),
@@ -94,19 +94,19 @@ fn chains(blocks: &[IpNet]) -> [Chain; 3] {
             kind: "nat",
             hook: InetHookNumber::PostRouting,
             priority: BEFORE_SOURCE_NAT,
-            rules: source_nat_rules(blocks),
+            rules: source_nat_rules(pod_cidrs),
         },
     ]
 }
 
-fn source_nat_rules(blocks: &[IpNet]) -> Vec<(String, Expr)> {
+fn source_nat_rules(pod_cidrs: &[IpNet]) -> Vec<(String, Expr)> {
     const FIRST_PORT: u16 = FIRST_KERNEL_NAT_PORT as u16;
     let mut rules = vec![rule(
         "remember our connections",
         [mark_is(MARK_MASQUERADE, MARK_MASQUERADE), add_connection_mark(MARK_MASQUERADE)],
     )];
-    for block in blocks {
-        let router = router_address(block);
+    for block in pod_cidrs {
+        let router = gateway_ip(block);
         let (family, from_router) = (is_family(Family::of(router)), source_nat(router, FIRST_PORT));
         rules.push(rule(
             format!("a backend elsewhere answers to {router}"),

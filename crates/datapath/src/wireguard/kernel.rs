@@ -18,7 +18,7 @@ use rtnetlink::sys::protocols::NETLINK_GENERIC;
 
 use super::{Config, Peer, PrivateKey};
 use crate::bpf::layout::MARK_SEEN;
-use crate::net::netlink::Netlink;
+use bootlace_netlink::Netlink;
 
 /// One attribute holds them all, and its length has 16 bits.
 const PEERS_PER_MESSAGE: usize = 128;
@@ -35,7 +35,7 @@ struct Held {
 #[derive(Default, PartialEq)]
 struct HeldPeer {
     endpoint: Option<SocketAddr>,
-    blocks: BTreeSet<IpNet>,
+    pod_cidrs: BTreeSet<IpNet>,
 }
 
 /// Writes only what differs.
@@ -97,7 +97,7 @@ fn read_peer(WireguardPeer(attributes): &WireguardPeer, held: &mut Held) {
     for attribute in attributes {
         match attribute {
             PeerAttribute::Endpoint(endpoint) => peer.endpoint = Some(*endpoint),
-            PeerAttribute::AllowedIps(ranges) => peer.blocks.extend(ranges.iter().filter_map(read_range)),
+            PeerAttribute::AllowedIps(ranges) => peer.pod_cidrs.extend(ranges.iter().filter_map(read_range)),
             _ => {}
         }
     }
@@ -122,13 +122,13 @@ fn changes(held: &Held, config: &Config) -> Vec<WireguardPeer> {
     let gone = held.peers.keys().filter(|key| !config.peers.contains_key(key));
     let mut changes: Vec<_> =
         gone.map(|key| about(key, &[PeerAttribute::Flags(WireguardPeerFlags::RemoveMe)])).collect();
-    for (key, Peer { endpoint, blocks }) in &config.peers {
-        let wanted = HeldPeer { endpoint: Some(*endpoint), blocks: blocks.iter().copied().collect() };
+    for (key, Peer { endpoint, pod_cidrs }) in &config.peers {
+        let wanted = HeldPeer { endpoint: Some(*endpoint), pod_cidrs: pod_cidrs.iter().copied().collect() };
         if held.peers.get(key) != Some(&wanted) {
             let attributes = [
                 PeerAttribute::Flags(WireguardPeerFlags::ReplaceAllowedIps),
                 PeerAttribute::Endpoint(*endpoint),
-                PeerAttribute::AllowedIps(blocks.iter().map(range).collect()),
+                PeerAttribute::AllowedIps(pod_cidrs.iter().map(range).collect()),
             ];
             changes.push(about(key, &attributes));
         }

@@ -30,7 +30,8 @@ pub struct Config {
 pub struct Peer {
     pub endpoint: SocketAddr,
     /// What is sent to the peer, and the only sources accepted from it.
-    pub blocks: Vec<IpNet>,
+    #[serde(rename = "blocks")]
+    pub pod_cidrs: Vec<IpNet>,
 }
 
 impl Config {
@@ -38,7 +39,10 @@ impl Config {
         let peers = plan.peers.iter().filter(|peer| peer.path == Path::WireGuard).filter_map(|peer| {
             Some((
                 peer.key?,
-                Peer { endpoint: (peer.underlay, peer.wireguard_port).into(), blocks: peer.blocks.clone() },
+                Peer {
+                    endpoint: (peer.underlay, peer.wireguard_port).into(),
+                    pod_cidrs: peer.pod_cidrs.clone(),
+                },
             ))
         });
         Self { port, mtu: plan.pod_mtu, peers: peers.collect() }

@@ -76,8 +76,10 @@ fn the_kernels_wireguard_carries_traffic() {
 /// More than one netlink message holds, in either direction.
 fn assert_many_peers_come_and_go(node: &mut Node) {
     let stranger = |number: u8| {
-        let peer =
-            Peer { endpoint: at(FAR_HOST, 9).into(), blocks: vec![IpAddr::from([10, 99, 0, number]).into()] };
+        let peer = Peer {
+            endpoint: at(FAR_HOST, 9).into(),
+            pod_cidrs: vec![IpAddr::from([10, 99, 0, number]).into()],
+        };
         (PublicKey([number; 32]), peer)
     };
     let config =

@@ -22,8 +22,8 @@ use crate::traffic::{await_drop, converse, drops, fresh_ports};
 /// Isolates `FAR_POD`, but for these addresses.
 fn admit(cluster: &Cluster, addresses: &[Ipv4Addr]) {
     let ips = addresses.iter().flat_map(|address| Family::BOTH.map(|family| family.ip(*address)));
-    let blocks: Vec<_> = ips.map(|ip| json!({"ipBlock": {"cidr": IpNet::from(ip)}})).collect();
-    let rules = if blocks.is_empty() { json!([]) } else { json!([{"from": blocks}]) };
+    let pod_cidrs: Vec<_> = ips.map(|ip| json!({"ipBlock": {"cidr": IpNet::from(ip)}})).collect();
+    let rules = if pod_cidrs.is_empty() { json!([]) } else { json!([{"from": pod_cidrs}]) };
     Enforcer::new(&cluster.nodes[1]).enforce(&shop(&[isolate(FAR_POD, rules, json!([]))])).unwrap();
 }
 

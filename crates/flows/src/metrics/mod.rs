@@ -8,6 +8,7 @@ mod tests;
 
 use std::fmt;
 
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Hubble;
 
@@ -53,7 +54,7 @@ impl Metrics {
             match Item::new(text).and_then(|item| metrics.check(item, settings)) {
                 Ok(item) => metrics.items.push(item),
                 Err(why) => problems.push(Problem::new(
-                    "BadMetric",
+                    Reason::BadMetric,
                     format!("the item {text:?} of hubble.metrics.enabled is left out: {why}"),
                     "correct or remove it; docs/flows.md lists the items and their options",
                 )),

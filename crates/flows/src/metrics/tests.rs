@@ -2,7 +2,7 @@ use bootlace_model::settings::{Hubble, HubbleHttp, HubbleMetrics};
 
 use super::Metrics;
 use super::series::MAX_SERIES;
-use crate::Sighting;
+use crate::Event;
 use crate::api::SECOND;
 use crate::party::Party;
 use crate::record::{End, Kind, Record, Transport};
@@ -14,16 +14,16 @@ fn settings(items: &str) -> Hubble {
 }
 
 /// Without the prefix, and without buckets but one.
-fn samples(items: &str, sightings: impl IntoIterator<Item = Sighting>) -> Vec<String> {
+fn samples(items: &str, events: impl IntoIterator<Item = Event>) -> Vec<String> {
     let (metrics, problems) = Metrics::new(&settings(items));
     assert_eq!(problems, []);
-    let text = store_of(metrics, sightings).metrics();
+    let text = store_of(metrics, events).metrics();
     let is_shown =
         |line: &&str| !line.starts_with("lost_") && (!line.contains("le=") || line.contains("\"0.025\""));
     text.lines().filter_map(|line| line.strip_prefix("hubble_")).filter(is_shown).map(String::from).collect()
 }
 
-fn traffic() -> impl Iterator<Item = Sighting> {
+fn traffic() -> impl Iterator<Item = Event> {
     let destination = End { address: [192, 0, 2, 1].into(), port: 0, party: Party::World(None) };
     let ping = Record {
         kind: Kind::Signal,

@@ -47,7 +47,7 @@ fn known_ranges(facts: &Facts, in_use: &RangeSet) -> Vec<IpNet> {
     let is_for_pods_alone = |range: &IpNet| {
         let own = facts.host.addresses().map(|(_, own)| own.net.addr()).chain(facts.host.gateways());
         let mut hosts = own.chain(facts.nodes.values().flat_map(|node| node.addresses()));
-        facts.blocks.iter().any(|block| range.contains(block)) && !hosts.any(|host| range.contains(&host))
+        facts.pod_cidrs.iter().any(|block| range.contains(block)) && !hosts.any(|host| range.contains(&host))
     };
     for range in settings.native_ranges() {
         if !ranges.iter().any(|given| Family::of(given.addr()).has(range.addr())) && is_for_pods_alone(&range)
@@ -83,10 +83,10 @@ fn next_range(range: &IpNet) -> Option<IpNet> {
 pub fn departed(facts: &Facts, is_barred: impl Fn(&IpNet) -> bool) -> Vec<IpNet> {
     let routed =
         facts.host.own_routes.iter().filter(|route| route.via.is_some()).map(|route| route.destination);
-    let mut blocks: Vec<_> =
+    let mut pod_cidrs: Vec<_> =
         routed.filter(|block| block.prefix_len() < block.max_prefix_len() && !is_barred(block)).collect();
-    if blocks.is_empty() {
-        return blocks;
+    if pod_cidrs.is_empty() {
+        return pod_cidrs;
     }
     let of_nodes =
         facts.nodes.values().flat_map(|node| node.addresses().map(IpNet::from).chain(node.pod_cidrs.clone()));
@@ -94,7 +94,7 @@ pub fn departed(facts: &Facts, is_barred: impl Fn(&IpNet) -> bool) -> Vec<IpNet>
         .chain(facts.host.addresses().map(|(_, own)| own.net.trunc()))
         .chain(facts.host.gateways().map(IpNet::from))
         .collect();
-    blocks.retain(|block| taken.overlapping(block).is_none());
-    blocks.truncate(MAX_DEPARTED);
-    blocks
+    pod_cidrs.retain(|block| taken.overlapping(block).is_none());
+    pod_cidrs.truncate(MAX_DEPARTED);
+    pod_cidrs
 }

@@ -10,7 +10,7 @@ mod safety;
 
 pub use host::{Address, Device, Host, Route, Via};
 pub use key::PublicKey;
-pub use plan::{Facts, Path, Peer, Plan, Range, RangeKind, SourceNat, Tunnels, router_address, router_for};
+pub use plan::{Facts, Path, Peer, Plan, Range, RangeKind, SourceNat, Tunnels, gateway_ip, gateway_ip_for};
 pub use safety::{Verdict, judge_blocks};
 
 #[cfg(test)]

@@ -37,5 +37,5 @@ pub fn pod_mtu(facts: &Facts, peers: &[Peer]) -> u32 {
     };
     let alone = ETHERNET_MTU - overhead(IPV6_HEADER, settings.encryption.enabled);
     let mtu = targets.iter().map(carried).min().unwrap_or(alone);
-    if facts.blocks.iter().any(|block| block.addr().is_ipv6()) { mtu.max(IPV6_MIN_MTU) } else { mtu }
+    if facts.pod_cidrs.iter().any(|block| block.addr().is_ipv6()) { mtu.max(IPV6_MIN_MTU) } else { mtu }
 }

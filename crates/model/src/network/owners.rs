@@ -9,11 +9,12 @@ use ipnet::IpNet;
 
 use crate::net::{RangeSet, overlap};
 use crate::objects::{Name, Node};
+use crate::reason::Reason;
 use crate::report::Problem;
 
 /// The lower comes first.
 fn rank<'a>(name: &'a Name, node: &'a Node, cidr: &IpNet) -> (bool, &'a str, &'a Name) {
-    (!node.claim.blocks.contains(cidr), &node.created, name)
+    (!node.claim.pod_cidrs.contains(cidr), &node.created, name)
 }
 
 /// Why node `me` may not use `cidr`, if another Node comes first.
@@ -38,7 +39,7 @@ impl<'a> Owners<'a> {
     pub fn new(me: &'a Name, own: &[IpNet], nodes: &'a BTreeMap<Name, Node>) -> Self {
         let mut claims = Vec::new();
         for (name, node) in nodes.iter().filter(|(name, _)| *name != me) {
-            let claimed = node.claim.blocks.iter().filter(|cidr| node.pod_cidrs.contains(cidr));
+            let claimed = node.claim.pod_cidrs.iter().filter(|cidr| node.pod_cidrs.contains(cidr));
             claims.extend(claimed.map(|cidr| (rank(name, node, cidr), *cidr)));
         }
         claims.sort_unstable();
@@ -68,7 +69,7 @@ impl<'a> Owners<'a> {
 
 fn problem((second, its): (&Name, &IpNet), (first, held): (&Name, &IpNet)) -> Problem {
     Problem::new(
-        "PodRangeConflict",
+        Reason::PodRangeConflict,
         format!("pod block {its} of node {second} overlaps {held}, which node {first} had first"),
         format!("delete the Node {second} and restart its kubelet, so that it is given a block of its own"),
     )

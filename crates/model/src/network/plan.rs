@@ -14,6 +14,7 @@ use super::owners::Owners;
 use super::safety::OVERLAP_FIX;
 use crate::net::{Family, RangeSet};
 use crate::objects::{Name, Node};
+use crate::reason::Reason;
 use crate::report::Problem;
 use crate::settings::{RoutingMode, Settings};
 
@@ -24,7 +25,7 @@ pub struct Facts<'a> {
     pub host: &'a Host,
     /// This node's, as it publishes them.
     pub underlay: &'a [IpAddr],
-    pub blocks: &'a [IpNet],
+    pub pod_cidrs: &'a [IpNet],
     /// What the cluster says of the ranges that its pod CIDRs come from.
     pub pod_ranges: &'a [IpNet],
     pub service_ranges: &'a [IpNet],
@@ -85,7 +86,7 @@ pub enum RangeKind {
 pub struct Peer {
     pub name: Name,
     pub underlay: IpAddr,
-    pub blocks: Vec<IpNet>,
+    pub pod_cidrs: Vec<IpNet>,
     pub key: Option<PublicKey>,
     pub wireguard_port: u16,
     pub path: Path,
@@ -120,7 +121,7 @@ impl fmt::Display for Path {
 }
 
 /// The address of its block that a node keeps for itself: the first.
-pub fn router_address(block: &IpNet) -> IpAddr {
+pub fn gateway_ip(block: &IpNet) -> IpAddr {
     match block.network() {
         IpAddr::V4(network) => Ipv4Addr::from_bits(network.to_bits() | 1).into(),
         IpAddr::V6(network) => Ipv6Addr::from_bits(network.to_bits() | 1).into(),
@@ -128,14 +129,14 @@ pub fn router_address(block: &IpNet) -> IpAddr {
 }
 
 /// The gateway IP of the block that is in the family of `like`.
-pub fn router_for(blocks: &[IpNet], like: IpAddr) -> Option<IpAddr> {
-    blocks.iter().find(|block| Family::of(like).has(block.addr())).map(router_address)
+pub fn gateway_ip_for(pod_cidrs: &[IpNet], like: IpAddr) -> Option<IpAddr> {
+    pod_cidrs.iter().find(|block| Family::of(like).has(block.addr())).map(gateway_ip)
 }
 
 impl Facts<'_> {
     /// This node's gateway IP in the family of `like`.
     pub fn router(&self, like: IpAddr) -> Option<IpAddr> {
-        router_for(self.blocks, like)
+        gateway_ip_for(self.pod_cidrs, like)
     }
 
     /// A peer's own address in the family of `like`, and the next hop that takes a packet for its pods the
@@ -170,7 +171,7 @@ impl Plan {
         for range in facts.settings.native_ranges() {
             plan.add_range(facts, range, RangeKind::Outside);
         }
-        let mut owners = Owners::new(facts.me, facts.blocks, facts.nodes);
+        let mut owners = Owners::new(facts.me, facts.pod_cidrs, facts.nodes);
         plan.problems.append(&mut owners.conflicts);
         if facts.settings.encryption.enabled {
             plan.bar_all_pod_ranges(facts);
@@ -189,10 +190,10 @@ impl Plan {
                 (false, RoutingMode::Auto | RoutingMode::Tunnel) => Path::Tunnel,
                 (false, RoutingMode::Native) => Path::Native,
             };
-            let blocks = node.claim.blocks.iter().filter(|block| owners.owns(name, block));
-            plan.add_peer(facts, (name, node), blocks.copied().collect(), path, &already_routed);
+            let pod_cidrs = node.claim.pod_cidrs.iter().filter(|block| owners.owns(name, block));
+            plan.add_peer(facts, (name, node), pod_cidrs.copied().collect(), path, &already_routed);
         }
-        for block in facts.blocks {
+        for block in facts.pod_cidrs {
             plan.add_range(facts, *block, RangeKind::LocalBlock);
             // Or a packet for a free address would go back out by the default route.
             plan.routes.insert(Route::new(*block, None, None));
@@ -211,9 +212,10 @@ impl Plan {
             Path::WireGuard | Path::None => tunnels.wireguard,
             Path::Native | Path::NativeOrTunnel => None,
         };
-        let of_peers = self.peers.iter().flat_map(|peer| peer.blocks.iter().map(|block| (block, peer.path)));
-        let blocks = of_peers.chain(self.departed.iter().map(|block| (block, Path::None)));
-        let tunnelled = blocks.filter_map(move |(block, path)| {
+        let of_peers =
+            self.peers.iter().flat_map(|peer| peer.pod_cidrs.iter().map(|block| (block, peer.path)));
+        let pod_cidrs = of_peers.chain(self.departed.iter().map(|block| (block, Path::None)));
+        let tunnelled = pod_cidrs.filter_map(move |(block, path)| {
             let via = Via { device: device_for(path)?, gateway: None };
             Some(Route::new(*block, Some(via), facts.router(block.addr())))
         });
@@ -230,7 +232,7 @@ impl Plan {
         for peer in &mut self.peers {
             let Some(path) = proven(&peer.name) else { continue };
             peer.path = path;
-            for block in &peer.blocks {
+            for block in &peer.pod_cidrs {
                 let route = |(_, via)| Route::new(*block, Some(via), facts.router(block.addr()));
                 let native = facts.native_way(&peer.name, block.addr()).map(route);
                 self.routes.extend(native.map(|route| Route { mtu: Some(self.pod_mtu), ..route }));
@@ -278,27 +280,28 @@ impl Plan {
         &mut self,
         facts: &Facts,
         (name, node): (&Name, &Node),
-        mut blocks: Vec<IpNet>,
+        mut pod_cidrs: Vec<IpNet>,
         path: Path,
         already_routed: &HashSet<IpNet>,
     ) {
-        blocks.retain(|block| facts.router(block.addr()).is_some());
-        blocks.retain(|block| self.spares_our_subnets(facts, name, block) || already_routed.contains(block));
-        if blocks.is_empty() {
+        pod_cidrs.retain(|block| facts.router(block.addr()).is_some());
+        pod_cidrs
+            .retain(|block| self.spares_our_subnets(facts, name, block) || already_routed.contains(block));
+        if pod_cidrs.is_empty() {
             return;
         }
         let Some(underlay) = facts.way_to(node) else {
             self.problems.push(Problem::new(
-                "NoCommonFamily",
+                Reason::NoCommonFamily,
                 format!("node {name} has no address in a family that this node has"),
                 "give both nodes an address of the same family, and pass it to their kubelets as --node-ip",
             ));
             return;
         };
         let kind = if path == Path::None { RangeKind::Keyless } else { RangeKind::PeerBlock(underlay, path) };
-        for block in &blocks {
+        for block in &pod_cidrs {
             self.add_range(facts, *block, kind);
-            self.gateways.insert(router_address(block), node.policy_addresses(Family::of(block.addr())));
+            self.gateways.insert(gateway_ip(block), node.policy_addresses(Family::of(block.addr())));
             if path == Path::Native && facts.settings.auto_direct_node_routes {
                 self.add_direct_route(facts, name, *block);
             }
@@ -307,7 +310,7 @@ impl Plan {
         self.peers.push(Peer {
             name: name.clone(),
             underlay,
-            blocks,
+            pod_cidrs,
             key: node.claim.key,
             wireguard_port,
             path,
@@ -320,7 +323,7 @@ impl Plan {
         if let Some((device, own)) = swallowing {
             let message =
                 format!("pod block {block} of node {name} overlaps {} on {}", own.net.trunc(), device.name);
-            self.problems.push(Problem::new("PodRangeConflict", message, OVERLAP_FIX));
+            self.problems.push(Problem::new(Reason::PodRangeConflict, message, OVERLAP_FIX));
         }
         swallowing.is_none()
     }
@@ -334,7 +337,7 @@ impl Plan {
             return;
         }
         self.problems.push(Problem::new(
-            "PeerNotOnLink",
+            Reason::PeerNotOnLink,
             format!("node {name} has no {family} address on this node's link, so {block} cannot be routed to it directly"),
             "use routingMode: tunnel, or turn autoDirectNodeRoutes off and let the network route the pod blocks",
         ));
@@ -342,8 +345,8 @@ impl Plan {
 
     /// Nodes, gateways and connected subnets win over any pod block that covers them.
     fn protect_the_underlay(&mut self, facts: &Facts) {
-        let blocks: BTreeMap<IpNet, &Name> = (facts.blocks.iter().map(|block| (*block, facts.me)))
-            .chain(self.peers.iter().flat_map(|peer| peer.blocks.iter().map(|block| (*block, &peer.name))))
+        let pod_cidrs: BTreeMap<IpNet, &Name> = (facts.pod_cidrs.iter().map(|block| (*block, facts.me)))
+            .chain(self.peers.iter().flat_map(|peer| peer.pod_cidrs.iter().map(|block| (*block, &peer.name))))
             .collect();
         // Of two claims to an address the later stands: a node's underlay beats another's spare, and ours all.
         let mut claims: Vec<(IpNet, RangeKind)> = Vec::new();
@@ -365,7 +368,7 @@ impl Plan {
 
         let mut settled = Vec::new();
         for (range, kind) in BTreeMap::from_iter(claims) {
-            let covering = blocks.range(..range).next_back().filter(|(block, _)| block.contains(&range));
+            let covering = pod_cidrs.range(..range).next_back().filter(|(block, _)| block.contains(&range));
             if let Some((block, name)) = covering {
                 // The kernel has its own routes to the host and to its subnets.
                 if kind != RangeKind::Host && range.prefix_len() == range.max_prefix_len() {
@@ -376,7 +379,7 @@ impl Plan {
                     let message = format!(
                         "pod block {block} of node {name} covers {range}, which the nodes' network uses"
                     );
-                    self.problems.push(Problem::new("PodRangeConflict", message, OVERLAP_FIX));
+                    self.problems.push(Problem::new(Reason::PodRangeConflict, message, OVERLAP_FIX));
                 }
             }
             if covering.is_some()

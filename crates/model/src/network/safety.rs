@@ -8,6 +8,7 @@ use super::host::Host;
 use super::owners;
 use crate::net::overlap;
 use crate::objects::{Name, Node};
+use crate::reason::Reason;
 use crate::report::Problem;
 
 #[derive(Debug, PartialEq)]
@@ -25,21 +26,21 @@ pub fn judge_blocks(
     service_ranges: &[IpNet],
     has_pods: bool,
 ) -> Verdict {
-    let blocks = nodes.get(me).map_or(&[][..], |node| &node.pod_cidrs);
-    if let Some(tiny) = blocks.iter().find(|block| block.max_prefix_len() - block.prefix_len() < 2) {
+    let pod_cidrs = nodes.get(me).map_or(&[][..], |node| &node.pod_cidrs);
+    if let Some(tiny) = pod_cidrs.iter().find(|block| block.max_prefix_len() - block.prefix_len() < 2) {
         return Verdict::Refused(Problem::new(
-            "PodRangeTooSmall",
+            Reason::PodRangeTooSmall,
             format!("pod block {tiny} of node {me} has no address left for a pod"),
             "lower the controller manager's --node-cidr-mask-size, then delete the Node and restart its kubelet",
         ));
     }
-    let with_networks = blocks.iter().filter_map(|block| {
+    let with_networks = pod_cidrs.iter().filter_map(|block| {
         let message =
             format!("pod block {block} of node {me} {}", conflicts_of(block, nodes, host, service_ranges)?);
-        Some(Problem::new("PodRangeConflict", message, OVERLAP_FIX))
+        Some(Problem::new(Reason::PodRangeConflict, message, OVERLAP_FIX))
     });
     let mut conflicts =
-        with_networks.chain(blocks.iter().filter_map(|block| owners::conflict(me, block, nodes)));
+        with_networks.chain(pod_cidrs.iter().filter_map(|block| owners::conflict(me, block, nodes)));
     match conflicts.next() {
         None => Verdict::Safe,
         Some(first) if has_pods => Verdict::Contested([first].into_iter().chain(conflicts).collect()),

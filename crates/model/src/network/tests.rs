@@ -5,6 +5,7 @@ use ipnet::IpNet;
 
 use super::*;
 use crate::objects::{Name, Node, NodeClaim};
+use crate::reason::Reason;
 use crate::settings::{RoutingMode, Settings};
 
 const ETH0: u32 = 2;
@@ -48,7 +49,7 @@ impl World {
 
     fn with_node(mut self, name: &str, address: &str, block: &str) -> Self {
         let claim =
-            NodeClaim { underlay: vec![ip(address)], blocks: vec![net(block)], ..NodeClaim::default() };
+            NodeClaim { underlay: vec![ip(address)], pod_cidrs: vec![net(block)], ..NodeClaim::default() };
         self.nodes
             .insert(Name::new("", name), Node { pod_cidrs: vec![net(block)], claim, ..Node::default() });
         self
@@ -64,14 +65,14 @@ impl World {
 
     fn plan(&self) -> (Plan, Vec<Route>) {
         let me = Name::new("", "me");
-        let NodeClaim { underlay, blocks, .. } = &self.nodes[&me].claim;
+        let NodeClaim { underlay, pod_cidrs, .. } = &self.nodes[&me].claim;
         let facts = Facts {
             settings: &self.settings,
             me: &me,
             nodes: &self.nodes,
             host: &self.host,
             underlay,
-            blocks,
+            pod_cidrs,
             pod_ranges: &self.pod_ranges,
             service_ranges: &[net("10.43.0.0/16")],
             api_server: Some(ip("172.20.99.1")),
@@ -138,7 +139,7 @@ fn a_block_inside_our_lan_is_routed_only_if_it_already_was() {
 #[test]
 fn an_agent_cannot_claim_a_block_that_its_node_lacks() {
     let mut world = World::new("10.42.0.0/24").with_node("b", "172.30.0.2", "10.42.1.0/24");
-    world.nodes.get_mut(&Name::new("", "b")).unwrap().claim.blocks = vec![net("0.0.0.0/1")];
+    world.nodes.get_mut(&Name::new("", "b")).unwrap().claim.pod_cidrs = vec![net("0.0.0.0/1")];
     assert_eq!(world.plan().0.peers, []);
 }
 
@@ -155,7 +156,7 @@ fn a_block_stays_with_the_node_that_claimed_it_first() {
         assert_eq!(plan.peers.len(), 1);
         assert!(plan.problems[0].message.ends_with("overlaps 10.42.1.0/24, which node first had first"));
 
-        world.node("a late one").claim.blocks.clear();
+        world.node("a late one").claim.pod_cidrs.clear();
         let (plan, _) = world.encrypted(&[("first", 1)]).plan();
         assert_eq!(plan.kind_of(ip("10.42.1.5")), RangeKind::PeerBlock(ip("172.30.0.2"), Path::WireGuard));
     }
@@ -170,9 +171,9 @@ fn a_node_refuses_a_block_that_another_has_claimed() {
         (Verdict::Safe, 0),
         "this Node is the older"
     );
-    world.node("me").claim.blocks.clear();
+    world.node("me").claim.pod_cidrs.clear();
     let Verdict::Refused(problem) = world.judge(false) else { panic!("it took the block") };
-    assert_eq!(problem.reason, "PodRangeConflict");
+    assert_eq!(problem.reason, Reason::PodRangeConflict);
     assert!(problem.message.contains("of node me overlaps 10.42.1.0/24, which node other had first"));
 }
 
@@ -187,7 +188,7 @@ fn direct_routes_need_a_shared_link() {
     let (plan, routes) = world.plan();
     let direct = Route { source: Some(ip("10.42.0.1")), ..route("10.42.1.0/24", ETH0, Some("172.30.0.2")) };
     assert_eq!(routes, [Route::new(net("10.42.0.0/24"), None, None), direct]);
-    assert_eq!(plan.problems[0].reason, "PeerNotOnLink");
+    assert_eq!(plan.problems[0].reason, Reason::PeerNotOnLink);
 }
 
 #[test]
@@ -226,7 +227,7 @@ fn with_encryption_only_a_peer_with_a_key_of_its_own_is_reached() {
     }
     let keys = [("me", 1), ("keyed", 2), ("twin", 3), ("other twin", 3), ("our twin", 1), ("joining", 4)];
     world = world.encrypted(&keys);
-    world.nodes.get_mut(&Name::new("", "joining")).unwrap().claim.blocks.clear();
+    world.nodes.get_mut(&Name::new("", "joining")).unwrap().claim.pod_cidrs.clear();
 
     for mode in [RoutingMode::Auto, RoutingMode::Tunnel, RoutingMode::Native] {
         (world.settings.routing_mode, world.settings.auto_direct_node_routes) =

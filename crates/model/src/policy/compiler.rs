@@ -9,21 +9,21 @@ use super::numbers::Numbers;
 use super::rules::{self, Refusal, RuleSet, Tenant};
 use super::spec::{Direction, Policies};
 use super::tables::{Subject, Tables};
-use crate::directory::{Changes, Directory};
+use crate::ipcache::{Changes, IpCache};
 use crate::objects::{Name, Profile};
 
 /// A pod that the node has connected. It has its addresses before its Pod lists them.
 #[derive(Clone, Copy)]
-pub struct LocalPod<'a> {
+pub struct LocalEndpoint<'a> {
     pub name: &'a Name,
     /// Tells it from an earlier or later pod of the same name. Not every runtime gives it.
     pub uid: Option<&'a str>,
     pub addresses: &'a [IpAddr],
 }
 
-impl LocalPod<'_> {
-    pub fn profile<'d>(&self, directory: &'d Directory) -> Option<&'d Arc<Profile>> {
-        let pod = &directory.pod(self.name)?.pod;
+impl LocalEndpoint<'_> {
+    pub fn profile<'d>(&self, ipcache: &'d IpCache) -> Option<&'d Arc<Profile>> {
+        let pod = &ipcache.pod(self.name)?.pod;
         self.uid.is_none_or(|uid| *uid == *pod.uid).then_some(&pod.profile)
     }
 }
@@ -59,11 +59,11 @@ impl Compiler {
     pub fn compile<'a>(
         &mut self,
         policies: &Policies,
-        directory: &Directory,
+        ipcache: &IpCache,
         changes: &Changes,
-        local: impl Iterator<Item = LocalPod<'a>>,
+        local: impl Iterator<Item = LocalEndpoint<'a>>,
     ) {
-        let moved = self.take_tenants(local, directory);
+        let moved = self.take_tenants(local, ipcache);
         let (mut new_audiences, mut new_sets) = (false, false);
         if std::mem::replace(&mut self.revision, policies.revision) != self.revision || !moved.is_empty() {
             (new_audiences, new_sets) = self.assign_rule_sets(policies);
@@ -76,12 +76,12 @@ impl Compiler {
         let mut addresses = changes.addresses.iter().chain(&moved);
         let new_identities = new_audiences
             || relabelled
-            || addresses.try_for_each(|address| self.identify(*address, directory)).is_err();
+            || addresses.try_for_each(|address| self.identify(*address, ipcache)).is_err();
         if new_identities {
-            let remote = directory.addresses().filter(|address| !self.tenants.contains_key(address));
+            let remote = ipcache.addresses().filter(|address| !self.tenants.contains_key(address));
             let pods = (remote.chain(self.tenants.keys().copied()))
-                .filter_map(|address| Some((address, profile_at(address, &self.tenants, directory)?)));
-            self.tables.identities.replace(self.identities.renumber(pods, directory));
+                .filter_map(|address| Some((address, profile_at(address, &self.tenants, ipcache)?)));
+            self.tables.identities.replace(self.identities.renumber(pods, ipcache));
         }
 
         if new_identities || new_sets {
@@ -111,20 +111,20 @@ impl Compiler {
             }
         }
         let unadmitted = self.relevant.iter().filter(|(_, is_admitted)| !**is_admitted);
-        refused.extend(unadmitted.map(|(name, _)| (name, Refusal::TooManyAudiences)));
+        refused.extend(unadmitted.map(|(name, _)| (name, Refusal::TooManyPeerSelectors)));
         refused
     }
 
     /// Returns the addresses whose tenant is another.
     fn take_tenants<'a>(
         &mut self,
-        local: impl Iterator<Item = LocalPod<'a>>,
-        directory: &Directory,
+        local: impl Iterator<Item = LocalEndpoint<'a>>,
+        ipcache: &IpCache,
     ) -> Vec<IpAddr> {
         let mut earlier = std::mem::take(&mut self.tenants);
         let mut moved = Vec::new();
         for pod in local {
-            let tenant = match pod.profile(directory) {
+            let tenant = match pod.profile(ipcache) {
                 Some(profile) => Tenant::Known(profile.clone()),
                 None => Tenant::Unknown(pod.name.namespace.clone()),
             };
@@ -154,9 +154,9 @@ impl Compiler {
         (new_audiences, new_sets)
     }
 
-    fn identify(&mut self, address: IpAddr, directory: &Directory) -> Result<(), Unnumbered> {
-        let profile = profile_at(address, &self.tenants, directory);
-        let entry = self.identities.entry_for(address, profile, directory)?;
+    fn identify(&mut self, address: IpAddr, ipcache: &IpCache) -> Result<(), Unnumbered> {
+        let profile = profile_at(address, &self.tenants, ipcache);
+        let entry = self.identities.entry_for(address, profile, ipcache)?;
         self.tables.identities.set(address.into(), entry);
         Ok(())
     }
@@ -166,11 +166,11 @@ impl Compiler {
 fn profile_at<'a>(
     address: IpAddr,
     tenants: &'a HashMap<IpAddr, Tenant>,
-    directory: &'a Directory,
+    ipcache: &'a IpCache,
 ) -> Option<&'a Arc<Profile>> {
     match tenants.get(&address) {
         Some(Tenant::Known(profile)) => Some(profile),
         Some(Tenant::Unknown(_)) => None,
-        None => directory.pod_at(address).map(|resident| &resident.pod.profile),
+        None => ipcache.pod_at(address).map(|cached| &cached.pod.profile),
     }
 }

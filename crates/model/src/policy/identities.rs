@@ -9,9 +9,9 @@ use ipnet::IpNet;
 
 use super::numbers::Numbers;
 use super::ranges::{Position, position, position_after, prefixes_between};
-use super::rules::MAX_AUDIENCES;
+use super::rules::MAX_PEER_SELECTORS;
 use super::spec::{Audience, Peer};
-use crate::directory::Directory;
+use crate::ipcache::IpCache;
 use crate::net::Protocol;
 use crate::objects::{NamedPort, Profile};
 
@@ -43,7 +43,7 @@ pub struct Identities {
 pub struct Unnumbered;
 
 fn nobody() -> FixedBitSet {
-    FixedBitSet::with_capacity(MAX_AUDIENCES + 1)
+    FixedBitSet::with_capacity(MAX_PEER_SELECTORS + 1)
 }
 
 impl Identities {
@@ -70,7 +70,7 @@ impl Identities {
     pub fn renumber<'a>(
         &mut self,
         pods: impl Iterator<Item = (IpAddr, &'a Arc<Profile>)>,
-        directory: &Directory,
+        ipcache: &IpCache,
     ) -> HashMap<IpNet, u32> {
         let (mut earlier, untried) = (std::mem::take(&mut self.selected), std::mem::take(&mut self.untried));
         let new: Vec<_> = self.audiences.iter().filter(|(_, number)| untried.contains(number)).collect();
@@ -91,10 +91,10 @@ impl Identities {
                 self.selected.entry(profile.clone()).or_insert_with(|| match earlier.remove(profile) {
                     Some(mut selected) => {
                         untried.iter().for_each(|number| selected.remove(*number as usize));
-                        selected.extend(selecting(new.iter().copied(), profile, directory));
+                        selected.extend(selecting(new.iter().copied(), profile, ipcache));
                         selected
                     }
-                    None => selection(self.audiences.iter(), profile, directory),
+                    None => selection(self.audiences.iter(), profile, ipcache),
                 });
             let around = segment.and_then(|start| self.segments.get(&start));
             let Some(identity) = distinct_identity(selected.clone(), profile, around, &self.port_names)
@@ -125,11 +125,11 @@ impl Identities {
         &self,
         address: IpAddr,
         profile: Option<&Arc<Profile>>,
-        directory: &Directory,
+        ipcache: &IpCache,
     ) -> Result<Option<u32>, Unnumbered> {
         let around = self.segment_of(address).map(|(_, identity)| identity);
         let identity = profile.filter(|_| !self.is_blind()).and_then(|profile| {
-            let selected = selection(self.audiences.iter(), profile, directory);
+            let selected = selection(self.audiences.iter(), profile, ipcache);
             distinct_identity(selected, profile, around, &self.port_names)
         });
         match identity {
@@ -146,9 +146,9 @@ impl Identities {
 fn selecting<'a>(
     audiences: impl Iterator<Item = (&'a Audience, u32)>,
     profile: &Profile,
-    directory: &Directory,
+    ipcache: &IpCache,
 ) -> impl Iterator<Item = usize> {
-    let namespace_labels = directory.namespace_labels(&profile.namespace);
+    let namespace_labels = ipcache.namespace_labels(&profile.namespace);
     audiences
         .filter(move |(peers, _)| peers.iter().any(|peer| peer.selects(profile, namespace_labels)))
         .map(|(_, number)| number as usize)
@@ -157,10 +157,10 @@ fn selecting<'a>(
 fn selection<'a>(
     audiences: impl Iterator<Item = (&'a Audience, u32)>,
     profile: &Profile,
-    directory: &Directory,
+    ipcache: &IpCache,
 ) -> FixedBitSet {
     let mut selected = nobody();
-    selected.extend(selecting(audiences, profile, directory));
+    selected.extend(selecting(audiences, profile, ipcache));
     selected
 }
 
@@ -196,7 +196,7 @@ fn segments(audiences: &Numbers<Audience>) -> BTreeMap<Position, Arc<Identity>> 
         }
     }
 
-    let mut open_blocks = vec![0; MAX_AUDIENCES + 1];
+    let mut open_blocks = vec![0; MAX_PEER_SELECTORS + 1];
     let mut current = Identity { audiences: nobody(), ports: Vec::new() };
     let mut seen: HashSet<Arc<Identity>> = HashSet::new();
     let cross = |(at, steps): (Position, Vec<(usize, i32)>)| {

@@ -14,8 +14,8 @@ mod spec;
 mod tables;
 pub mod verdict;
 
-pub use compiler::{Compiler, LocalPod};
-pub use rules::{MAX_AUDIENCES, Refusal};
+pub use compiler::{Compiler, LocalEndpoint};
+pub use rules::{MAX_PEER_SELECTORS, Refusal};
 pub use spec::{Audience, Direction, Namespaces, Peer, Policies, Policy, Port, Rule};
 pub use tables::{ANYONE, Grant, PortPrefix, Subject, Tables, Tracked};
 

@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::directory::Directory;
+use crate::ipcache::IpCache;
 use crate::net::{Family, Protocol};
-use crate::network::router_for;
+use crate::network::gateway_ip_for;
 use crate::objects::{Change, EndpointSlice, Name, Node, Service};
 use crate::services::{Clients, Frontend, FrontendKey, HostPort, ServiceTable};
 use crate::settings::{ChainingMode, RoutingMode, Settings};
@@ -80,7 +80,7 @@ pub enum NoPath {
 pub struct Network {
     pub settings: Settings,
     pub nodes: BTreeMap<Name, Node>,
-    pub directory: Directory,
+    pub ipcache: IpCache,
     pub services: Vec<(Name, Service)>,
     pub slices: Vec<(Name, EndpointSlice)>,
     /// By pod.
@@ -95,13 +95,13 @@ struct Served {
 
 impl Network {
     pub fn party_at(&self, address: IpAddr) -> Party {
-        let (pod, node) = match self.directory.pod_at(address) {
+        let (pod, node) = match self.ipcache.pod_at(address) {
             Some(holder) => {
                 (Some(holder.name.clone()), Some(holder.pod.node.clone()).filter(|node| !node.is_empty()))
             }
             None => {
                 let has_it = |node: &Node| {
-                    node.addresses().chain(router_for(&node.pod_cidrs, address)).any(|own| own == address)
+                    node.addresses().chain(gateway_ip_for(&node.pod_cidrs, address)).any(|own| own == address)
                 };
                 (None, self.nodes.iter().find(|(_, node)| has_it(node)).map(|(name, _)| name.name.clone()))
             }
@@ -259,8 +259,8 @@ impl Network {
         table.apply_service(Change::Listed(self.services.clone()));
         table.apply_slice(Change::Listed(self.slices.clone()));
         for (name, ports) in &self.host_ports {
-            if let Some(resident) = self.directory.pod(name).filter(|resident| *resident.pod.node == *node) {
-                table.set_host_ports(name, &name.to_string(), &resident.pod.addresses, ports);
+            if let Some(cached) = self.ipcache.pod(name).filter(|cached| *cached.pod.node == *node) {
+                table.set_host_ports(name, &name.to_string(), &cached.pod.addresses, ports);
             }
         }
         table.take_changes();
@@ -332,7 +332,7 @@ impl Network {
     }
 
     fn gateway(&self, node: &str, family: Family) -> Result<IpAddr, NoPath> {
-        let gateway = self.node(node).and_then(|node| router_for(&node.pod_cidrs, family.unspecified()));
+        let gateway = self.node(node).and_then(|node| gateway_ip_for(&node.pod_cidrs, family.unspecified()));
         gateway.ok_or_else(|| NoPath::UnknownNode(node.into(), family))
     }
 }

@@ -10,12 +10,12 @@ use super::tables::{ANYONE, Grant, PortPrefix};
 use crate::objects::{Name, NamedPort, Profile};
 
 /// How many distinct `from` and `to` lists the policies of one node's pods may have. It bounds an identity's size.
-pub const MAX_AUDIENCES: usize = 4095;
+pub const MAX_PEER_SELECTORS: usize = 4095;
 
 /// Why a policy allows nothing on this node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    TooManyAudiences,
+    TooManyPeerSelectors,
     /// With the other policies of the same pod, it needs more grants than there is room for.
     TooManyGrants,
 }
@@ -79,7 +79,7 @@ pub fn relevant<'a>(
     let mut audiences = HashSet::new();
     for relevant in &mut found {
         let new: HashSet<_> = audiences_of(relevant.policy).filter(|new| !audiences.contains(*new)).collect();
-        relevant.is_admitted = audiences.len() + new.len() <= MAX_AUDIENCES;
+        relevant.is_admitted = audiences.len() + new.len() <= MAX_PEER_SELECTORS;
         if relevant.is_admitted {
             audiences.extend(new.into_iter().cloned());
         }

@@ -4,14 +4,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::*;
-use crate::directory::Directory;
+use crate::ipcache::IpCache;
 use crate::labels::{Labels, Requirement, Selector, Test};
 use crate::net::Protocol::Tcp;
 use crate::objects::{Change, Name, Pod, Profile};
 
 struct Node {
     policies: Policies,
-    directory: Directory,
+    ipcache: IpCache,
     compiler: Compiler,
     local: Vec<(Name, IpAddr)>,
 }
@@ -38,7 +38,7 @@ impl Node {
     fn new(capacity: u32) -> Self {
         let mut node = Self {
             policies: Policies::default(),
-            directory: Directory::default(),
+            ipcache: IpCache::default(),
             compiler: Compiler::new(capacity),
             local: vec![(name(0), address(0)), (name(1), address(1))],
         };
@@ -52,7 +52,7 @@ impl Node {
         let labels = Labels::from_iter([("app", app), ("index", &number.to_string())]);
         let profile = Arc::new(Profile { namespace: "shop".into(), labels, ports: Vec::new() });
         let pod = Pod { uid: "first".into(), profile, addresses: vec![address(number)], ..Pod::default() };
-        self.directory.apply_pod(Change::Applied(name(number), pod));
+        self.ipcache.apply_pod(Change::Applied(name(number), pod));
     }
 
     fn guard(&mut self, policy: &str, of_app: &str, rules: Vec<Rule>) {
@@ -62,14 +62,14 @@ impl Node {
 
     /// Returns how many entries of subjects, identities and grants changed.
     fn compile(&mut self) -> [usize; 3] {
-        let local = self.local.iter().map(|(name, address)| LocalPod {
+        let local = self.local.iter().map(|(name, address)| LocalEndpoint {
             name,
             uid: Some("first"),
             addresses: std::slice::from_ref(address),
         });
-        let changes = self.directory.take_changes();
+        let changes = self.ipcache.take_changes();
         self.compiler.tables.forget_changes();
-        self.compiler.compile(&self.policies, &self.directory, &changes, local);
+        self.compiler.compile(&self.policies, &self.ipcache, &changes, local);
         let Tables { subjects, identities, grants } = &self.compiler.tables;
         [subjects.changes().len(), identities.changes().len(), grants.changes().len()]
     }
@@ -104,7 +104,7 @@ fn a_pod_whose_labels_are_unknown_is_cut_off_only_where_policies_exist() {
     let mut node = Node::new(100);
     node.local.push((name("unlisted"), address(2)));
     // Its Pod is that of another pod with the same name.
-    node.directory.apply_pod(Change::Applied(name(1), Pod { uid: "second".into(), ..Pod::default() }));
+    node.ipcache.apply_pod(Change::Applied(name(1), Pod { uid: "second".into(), ..Pod::default() }));
     node.compile();
     assert_eq!([node.admits(1, 0), node.admits(2, 0)], [true, true]);
 
@@ -123,11 +123,11 @@ fn a_policy_past_a_limit_denies_and_spares_the_others() {
     assert_eq!(node.refused(), [("shop/huge".into(), Refusal::TooManyGrants)]);
     assert_eq!([node.admits(0, 1), node.admits(1, 0)], [false, true]);
 
-    let many_apps = (1..MAX_AUDIENCES).map(|app| from_app(app, vec![Port::Any]));
+    let many_apps = (1..MAX_PEER_SELECTORS).map(|app| from_app(app, vec![Port::Any]));
     let mut rules: Vec<_> = many_apps.chain([from_app("cache", vec![Port::Any])]).collect();
     node.guard("huge", "db", rules.clone());
     node.compile();
-    assert_eq!(node.refused(), [("shop/huge".into(), Refusal::TooManyAudiences)]);
+    assert_eq!(node.refused(), [("shop/huge".into(), Refusal::TooManyPeerSelectors)]);
     assert_eq!([node.admits(0, 1), node.admits(1, 0)], [false, true]);
 
     rules.remove(0);

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 use std::slice;
 
-use super::compiler::{Compiler, LocalPod};
+use super::compiler::{Compiler, LocalEndpoint};
 use super::path::{Party, Path, Source};
 use super::spec::{Direction, Peer, Policies, Policy, Rule};
-use crate::directory::{Changes, Directory};
+use crate::ipcache::{Changes, IpCache};
 use crate::net::{Family, Protocol};
 use crate::objects::{Change, Name};
 use crate::settings::Capacities;
@@ -45,11 +45,11 @@ pub struct Judgement {
 
 impl Path {
     /// What the client's policies say: of the first destination that they deny, or else of the last.
-    pub fn egress(&self, client: &Party, policies: &Policies, directory: &Directory) -> Judgement {
+    pub fn egress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Judgement {
         let mut judgement = Judgement::default();
         for (to, port) in &self.egress {
             let question = Question { from: client.into(), to: to.into(), port: (*port, self.port.1) };
-            judgement = question.judge(Direction::Egress, policies, directory);
+            judgement = question.judge(Direction::Egress, policies, ipcache);
             if !judgement.allowed {
                 break;
             }
@@ -59,10 +59,10 @@ impl Path {
     }
 
     /// What the server's policies say of the source that they see.
-    pub fn ingress(&self, client: &Party, policies: &Policies, directory: &Directory) -> Judgement {
+    pub fn ingress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Judgement {
         let ask = |from| {
             let question = Question { from, to: (&self.server).into(), port: self.port };
-            question.judge(Direction::Ingress, policies, directory)
+            question.judge(Direction::Ingress, policies, ipcache)
         };
         let at = |address: &IpAddr| End { pod: None, address: Some(*address) };
         let mut judgement = match &self.source {
@@ -99,35 +99,33 @@ impl Judgement {
 
 impl Question<'_> {
     /// `Egress` asks the client's policies, and `Ingress` the server's.
-    pub fn judge(&self, direction: Direction, policies: &Policies, directory: &Directory) -> Judgement {
+    pub fn judge(&self, direction: Direction, policies: &Policies, ipcache: &IpCache) -> Judgement {
         let (subject, peer) = match direction {
             Direction::Egress => (self.from, self.to),
             Direction::Ingress => (self.to, self.from),
         };
-        let Some(resident) = subject.pod.and_then(|name| directory.pod(name)) else {
+        let Some(cached) = subject.pod.and_then(|name| ipcache.pod(name)) else {
             return Judgement { allowed: true, ..Judgement::default() };
         };
         let family = subject.address.or(peer.address).map_or(Family::V4, Family::of);
         let [subject_address, peer_address] =
             [(subject, 1), (peer, 2)].map(|(end, number)| end.address.unwrap_or(stand_in(family, number)));
         let local = [(subject.pod, &subject_address), (peer.pod, &peer_address)].map(|(name, address)| {
-            Some(LocalPod { name: name?, uid: None, addresses: slice::from_ref(address) })
+            Some(LocalEndpoint { name: name?, uid: None, addresses: slice::from_ref(address) })
         });
-        let directory = directory.excerpt(subject.pod.into_iter().chain(peer.pod));
+        let ipcache = ipcache.excerpt(subject.pod.into_iter().chain(peer.pod));
         let allow = |rule: Rule| {
             let (mut policies, mut compiler) =
                 (Policies::default(), Compiler::new(Capacities::default().policy));
             let (ingress, egress) = (Some(vec![rule.clone()]), Some(vec![rule]));
-            policies.apply(Change::Applied(
-                resident.name.clone(),
-                Policy { ingress, egress, ..Policy::default() },
-            ));
-            compiler.compile(&policies, &directory, &Changes::default(), local.into_iter().flatten());
+            policies
+                .apply(Change::Applied(cached.name.clone(), Policy { ingress, egress, ..Policy::default() }));
+            compiler.compile(&policies, &ipcache, &Changes::default(), local.into_iter().flatten());
             compiler.tables.allow(subject_address, direction, peer_address, self.port)
         };
 
         let mut judgement = Judgement::default();
-        for (name, policy) in policies.isolating(&resident.pod.profile, direction) {
+        for (name, policy) in policies.isolating(&cached.pod.profile, direction) {
             judgement.isolated_by.push(name.clone());
             for (place, rule) in policy.rules(direction).into_iter().flatten().enumerate() {
                 let assuming =

@@ -19,7 +19,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::network::{Facts, Peer, router_address};
+use crate::network::{Facts, Peer, gateway_ip};
 
 /// How long an answer may take. Three misses and one interval must fit in three seconds.
 const FAST: Duration = Duration::from_millis(500);
@@ -77,7 +77,7 @@ impl Probe {
 
     /// An echo for each family, between the two nodes' gateway IPs, the way that pods' packets go.
     fn along_pod_path(facts: &Facts, peer: &Peer) -> impl Iterator<Item = Self> {
-        let routers = peer.blocks.iter().map(router_address);
+        let routers = peer.pod_cidrs.iter().map(gateway_ip);
         routers.filter_map(|router| Some(Self::echo(facts.router(router)?, router)))
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::{FAST, Probe, Probes, SLOW, Transport, Way};
 use crate::network::{Facts, Path, Peer, Plan, Route, Tunnels};
 use crate::objects::Name;
+use crate::reason::Reason;
 use crate::report::Problem;
 
 const HITS_TO_PROMOTE: u32 = 3;
@@ -65,7 +66,7 @@ impl Paths {
                 probes: Vec::new(),
                 through_tunnel: None,
                 tunnel_is_down: false,
-                state: if peer.blocks.iter().all(|block| routed.contains(block)) {
+                state: if peer.pod_cidrs.iter().all(|block| routed.contains(block)) {
                     State::Native
                 } else {
                     State::Untried
@@ -118,12 +119,12 @@ impl Paths {
     pub fn warnings(&self) -> impl Iterator<Item = Problem> {
         self.0.iter().filter_map(|(name, track)| match track.state {
             State::Lost => Some(Problem::new(
-                "NativePathLost",
+                Reason::NativePathLost,
                 format!("the native path to node {name} stopped working, so its traffic goes through the tunnel"),
                 "if the node is up, restore the network's route to its pod block; the path is tried again by itself",
             )),
             State::Native if track.tunnel_is_down => Some(Problem::new(
-                "TunnelLost",
+                Reason::TunnelLost,
                 format!("the tunnel to node {name} does not work, so its traffic has nothing to fall back to"),
                 "if the node is up, allow the UDP port tunnelPort between all nodes, in both directions",
             )),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{FAST, Paths, Probe, Probes, SLOW, Transport, rendezvous_score};
 use crate::net::Family;
 use crate::network::{Facts, Path, Peer};
+use crate::reason::Reason;
 use crate::report::{PeerReport, Problem, Reach};
 use crate::settings::Settings;
 
@@ -95,14 +96,14 @@ fn explain(
     let (lost, fix) = match path {
         Path::None if key.is_some() => {
             return Some(Problem::new(
-                "PeerKeyShared",
+                Reason::PeerKeyShared,
                 format!("node {name} has the same WireGuard key as another Node, so its traffic is dropped"),
                 "remove the annotation bootlace.io/wireguard-key from both, and each makes a new key",
             ));
         }
         Path::None => {
             let message = format!("node {name} has published no WireGuard key, so its traffic is dropped");
-            return Some(Problem::new("PeerWithoutKey", message, ROLLOUT));
+            return Some(Problem::new(Reason::PeerWithoutKey, message, ROLLOUT));
         }
         _ if let Some(transport) = filtered => (
             format!("{transport} between pod addresses is lost on the {path} path, while other packets pass"),
@@ -127,12 +128,12 @@ fn explain(
     match reach {
         Reach::Reached | Reach::Probing => None,
         Reach::Blocked => Some(Problem::new(
-            "PodPathBlocked",
+            Reason::PodPathBlocked,
             format!("node {name} answers at {underlay}, but {lost}"),
             fix,
         )),
         Reach::Silent => Some(Problem::new(
-            "PeerSilent",
+            Reason::PeerSilent,
             format!("node {name} answers neither at {underlay} nor on the pod network"),
             format!("see that it is up; if it is, {fix}"),
         )),
@@ -143,16 +144,16 @@ fn explain(
 fn a_lost_peer_is_explained_by_who_encrypts() {
     let key = Some(crate::network::PublicKey([2; 32]));
     for (path, key, reason, words) in [
-        (Path::WireGuard, key, "PodPathBlocked", "WireGuard on UDP port 51871"),
-        (Path::None, None, "PeerWithoutKey", "node n2 has published no"),
-        (Path::None, key, "PeerKeyShared", "node n2 has the same"),
-        (Path::Tunnel, None, "PodPathBlocked", "VXLAN on UDP port 8472"),
+        (Path::WireGuard, key, Reason::PodPathBlocked, "WireGuard on UDP port 51871"),
+        (Path::None, None, Reason::PeerWithoutKey, "node n2 has published no"),
+        (Path::None, key, Reason::PeerKeyShared, "node n2 has the same"),
+        (Path::Tunnel, None, Reason::PodPathBlocked, "VXLAN on UDP port 8472"),
     ] {
         let name = crate::objects::Name::new("", "n2");
         let peer = Peer {
             name,
             underlay: [172, 30, 0, 2].into(),
-            blocks: Vec::new(),
+            pod_cidrs: Vec::new(),
             key,
             wireguard_port: 51871,
             path,

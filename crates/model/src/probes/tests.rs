@@ -3,6 +3,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use super::*;
 use crate::network::{Address, Device, Host, Path, Plan, Route, Tunnels, Via};
 use crate::objects::{Name, Node, NodeClaim};
+use crate::reason::Reason;
 use crate::report::Reach;
 use crate::settings::Settings;
 
@@ -45,13 +46,13 @@ struct Prober {
 impl Prober {
     fn new(me: u8, size: u8, eligible: Eligible, held: &[IpAddr]) -> Self {
         let node = |number: u8| {
-            let blocks = vec![format!("10.42.{number}.0/24").parse().unwrap()];
+            let pod_cidrs = vec![format!("10.42.{number}.0/24").parse().unwrap()];
             let claim = NodeClaim {
                 underlay: vec![underlay(number)],
-                blocks: blocks.clone(),
+                pod_cidrs: pod_cidrs.clone(),
                 ..NodeClaim::default()
             };
-            (name(number), Node { pod_cidrs: blocks, claim, ..Node::default() })
+            (name(number), Node { pod_cidrs, claim, ..Node::default() })
         };
         let nodes: BTreeMap<_, _> = (1..=size).map(node).collect();
         let own = Address { net: ipnet::IpNet::new_assert(underlay(me), 16), fleeting: false };
@@ -60,14 +61,14 @@ impl Prober {
             routes: vec![Route::new(own.net.trunc(), Some(Via { device: 2, gateway: None }), None)],
             own_routes: Vec::new(),
         };
-        let NodeClaim { underlay, blocks, .. } = &nodes[&name(me)].claim;
+        let NodeClaim { underlay, pod_cidrs, .. } = &nodes[&name(me)].claim;
         let facts = Facts {
             settings: &Settings::default(),
             me: &name(me),
             nodes: &nodes,
             host: &host,
             underlay,
-            blocks,
+            pod_cidrs,
             pod_ranges: &[],
             service_ranges: &[],
             api_server: None,
@@ -164,7 +165,7 @@ fn nothing_stays_on_or_falls_back_to_a_tunnel_that_is_down() {
     let mut node = pair();
     assert_eq!(node.run(7.0, |_| true).paths.proven(&name(2)), Some(Path::NativeOrTunnel));
     assert_eq!(node.run(7.0, is_native).paths.proven(&name(2)), Some(Path::Native));
-    assert_eq!(node.paths.warnings().next().unwrap().reason, "TunnelLost");
+    assert_eq!(node.paths.warnings().next().unwrap().reason, Reason::TunnelLost);
     assert!(node.run(7.0, |probe| is_native(probe) && probe.transport == Transport::Tcp).goes_native());
     assert!(!node.run(7.0, |probe| !is_native(probe)).goes_native());
 }

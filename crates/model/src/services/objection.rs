@@ -2,6 +2,7 @@
 
 use super::frontends::{Clients, FrontendKey};
 use super::owner::Owner;
+use crate::reason::Reason;
 use crate::report::Problem;
 
 /// Those that refuse a claim altogether sort first.
@@ -58,9 +59,11 @@ impl Objection {
             Self::NotAllowedInside => ("that address is neither a node's nor in loadBalancer.pools", ALLOW),
         };
         let (reason, outcome) = match self.leaves() {
-            Some(Clients::Outside) => ("ExternalIPRestricted", "is served only to packets from the network"),
-            Some(_) => ("ExternalIPRestricted", "is served only to pods and nodes"),
-            None => ("AddressRefused", "is not served"),
+            Some(Clients::Outside) => {
+                (Reason::ExternalIPRestricted, "is served only to packets from the network")
+            }
+            Some(_) => (Reason::ExternalIPRestricted, "is served only to pods and nodes"),
+            None => (Reason::AddressRefused, "is not served"),
         };
         Problem::new(reason, format!("{key} of {owner} {outcome}: {cause}"), fix)
     }

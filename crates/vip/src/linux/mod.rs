@@ -7,7 +7,7 @@ mod reporter;
 mod session;
 mod sockets;
 
-pub use sockets::Crier;
+pub use sockets::GarpSender;
 
 use std::path::Path;
 use std::pin::pin;

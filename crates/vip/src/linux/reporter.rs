@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use crate::Settings;
 use crate::health::Health;
-use crate::report::{Ignored, Reason, Report, Role, Writer};
+use crate::report::{IgnoreReason, Ignored, Report, Role, Writer};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const RECENT: Duration = Duration::from_secs(10);
@@ -21,7 +21,7 @@ const RECENT: Duration = Duration::from_secs(10);
 /// Each setter logs only what is news.
 pub struct Status {
     report: RefCell<Report>,
-    last_ignored: RefCell<BTreeMap<Reason, Instant>>,
+    last_ignored: RefCell<BTreeMap<IgnoreReason, Instant>>,
     changed: Notify,
     closed: Cell<bool>,
 }
@@ -78,7 +78,7 @@ impl Status {
     }
 
     /// Counts wait for the next heartbeat, so that a flood of packets is not a flood of writes.
-    pub fn count_ignored(&self, reason: Reason, from: IpAddr) {
+    pub fn count_ignored(&self, reason: IgnoreReason, from: IpAddr) {
         let report = &mut *self.report.borrow_mut();
         let ignored = report.ignored.entry(reason).or_insert(Ignored { count: 0, from, recent: false });
         if !ignored.recent {

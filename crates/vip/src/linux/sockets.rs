@@ -24,7 +24,7 @@ pub struct Sockets<'a> {
     link: &'a Link,
     vrrp: AsyncFd<Socket>,
     /// Has no protocol, so it receives nothing.
-    crier: Crier,
+    garp: GarpSender,
 }
 
 impl<'a> Sockets<'a> {
@@ -52,7 +52,7 @@ impl<'a> Sockets<'a> {
                 vrrp.join_multicast_v6(&group, link.index)?;
             }
         }
-        Ok(Self { link, vrrp: register(vrrp)?, crier: Crier::open()? })
+        Ok(Self { link, vrrp: register(vrrp)?, garp: GarpSender::open()? })
     }
 
     /// Tries every destination, and gives the last error.
@@ -65,7 +65,7 @@ impl<'a> Sockets<'a> {
     }
 
     pub fn announce(&self, vip: IpAddr) -> io::Result<()> {
-        self.crier.announce(vip, self.link.index, self.link.mac)
+        self.garp.announce(vip, self.link.index, self.link.mac)
     }
 
     /// Waits for packets that came after the last wait.
@@ -144,9 +144,9 @@ fn register(socket: Socket) -> io::Result<AsyncFd<Socket>> {
 }
 
 /// Tells a link where an address now is.
-pub struct Crier(Socket);
+pub struct GarpSender(Socket);
 
-impl Crier {
+impl GarpSender {
     pub fn open() -> io::Result<Self> {
         Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None).map(Self)
     }

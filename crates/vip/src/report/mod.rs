@@ -17,10 +17,10 @@ use anyhow::{Context, ensure};
 use bootlace_model::report::Problem;
 use serde::{Deserialize, Serialize};
 
-pub use self::problems::{is_a_warning, problems_of};
+pub use self::problems::problems_of;
 use crate::Settings;
 use crate::health::Health;
-pub use crate::packet::Reason;
+pub use crate::packet::IgnoreReason;
 
 pub const DIRECTORY: &str = "/run/bootlace/vip";
 
@@ -47,7 +47,7 @@ pub struct Report {
     pub health_detail: Option<String>,
     /// Whether the certificate last served at the health URL is valid for the VIP.
     pub certificate_names_vip: Option<bool>,
-    pub ignored: BTreeMap<Reason, Ignored>,
+    pub ignored: BTreeMap<IgnoreReason, Ignored>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,7 +89,10 @@ impl Report {
 
     /// A node of another cluster that is using this router id now.
     pub fn other_cluster(&self) -> Option<IpAddr> {
-        self.ignored.get(&Reason::OtherCluster).filter(|ignored| ignored.recent).map(|ignored| ignored.from)
+        self.ignored
+            .get(&IgnoreReason::OtherCluster)
+            .filter(|ignored| ignored.recent)
+            .map(|ignored| ignored.from)
     }
 }
 

@@ -2,25 +2,17 @@
 
 use std::net::IpAddr;
 
+use bootlace_model::reason::Reason;
 use bootlace_model::report::{Problem, VipReport};
 
-use super::{Process, Reading, Reason, Role};
+use super::{IgnoreReason, Process, Reading, Role};
 use crate::health::Health;
-
-const UNHEALTHY: &str = "VipHealthFailing";
-const NOT_IN_CERTIFICATE: &str = "VipNotInCertificate";
-const IGNORED: &str = "VipAdvertsIgnored";
-
-/// Whether the VIP works as it should all the same. Any host on the link can cause ignored packets.
-pub fn is_a_warning(problem: &Problem) -> bool {
-    [UNHEALTHY, NOT_IN_CERTIFICATE, IGNORED].contains(&&*problem.reason)
-}
 
 pub fn problems_of(reading: &anyhow::Result<Reading>) -> Vec<Problem> {
     match reading {
         Ok(reading) => reading.problems(),
         Err(error) => vec![Problem::new(
-            "VipReportUnreadable",
+            Reason::VipReportUnreadable,
             printable(&format!("{error:#}")),
             "run the same release of the VIP and the agent, or delete the file",
         )],
@@ -43,7 +35,7 @@ impl Reading {
         let vip = self.report.address;
         (self.process == Process::Running && !self.is_independent && dialled.contains(&vip)).then(|| {
             Problem::new(
-                "VipBootCycle",
+                Reason::VipBootCycle,
                 format!(
                     "the kubelet dials VIP {vip}, which only a DaemonSet provides here, so after all \
                      control-plane nodes reboot each would wait for the other"
@@ -61,7 +53,7 @@ impl Reading {
         let vip = report.address;
         let down = |how: &str, fix: &str| {
             let message = format!("the process for VIP {vip} has {how}, so this node cannot hold it");
-            vec![Problem::new("VipProcessDown", message, fix)]
+            vec![Problem::new(Reason::VipProcessDown, message, fix)]
         };
         match self.process {
             Process::Gone => {
@@ -72,11 +64,15 @@ impl Reading {
         }
         let fault = report.fault.as_ref().map(|why| {
             let message = format!("this node cannot serve VIP {vip}: {}", printable(why));
-            Problem::new("VipUnusable", message, "check the VIP's address and interface against this node's")
+            Problem::new(
+                Reason::VipUnusable,
+                message,
+                "check the VIP's address and interface against this node's",
+            )
         });
         let certificate = (report.certificate_names_vip == Some(false)).then(|| {
             Problem::new(
-                NOT_IN_CERTIFICATE,
+                Reason::VipNotInCertificate,
                 format!("the API certificate does not name VIP {vip}, so clients that dial that address will refuse it"),
                 "add it to certSANs (kubeadm) or tls-san (RKE2, k3s)",
             )
@@ -96,12 +92,12 @@ impl Reading {
         };
         (report.health == Some(Health::Failing)).then(|| {
             let message = format!("this node fails the health check of VIP {vip} ({detail}), {consequence}");
-            Problem::new(UNHEALTHY, message, "check its API server")
+            Problem::new(Reason::VipHealthFailing, message, "check its API server")
         })
     }
 }
 
-impl Reason {
+impl IgnoreReason {
     pub(crate) fn explain(self, vip: IpAddr, from: IpAddr) -> Problem {
         let (why, fix) = match self {
             Self::Malformed => ("they are malformed", "find what sends IP protocol 112 there"),
@@ -124,8 +120,11 @@ impl Reason {
                 ("that is not a listed peer, so two nodes may hold it", "add it with --peer")
             }
         };
-        let reason =
-            if matches!(self, Self::OtherRouterId | Self::UnknownPeer) { "VipContested" } else { IGNORED };
+        let reason = if matches!(self, Self::OtherRouterId | Self::UnknownPeer) {
+            Reason::VipContested
+        } else {
+            Reason::VipAdvertsIgnored
+        };
         Problem::new(reason, format!("VIP {vip} ignores advertisements from {from} because {why}"), fix)
     }
 }
@@ -149,7 +148,7 @@ mod tests {
             role: Role::Backup,
             holder: Some(from),
             health: Some(Health::Listening),
-            ignored: [(Reason::OffLink, Ignored { count: 3, from, recent: false })].into(),
+            ignored: [(IgnoreReason::OffLink, Ignored { count: 3, from, recent: false })].into(),
             ..Report::new(&parse("--address 10.0.0.9").unwrap())
         };
         let mut reading = Reading { report, process: Process::Running, is_independent: true };
@@ -159,7 +158,7 @@ mod tests {
         reading.report.fault = Some("a\x1b[2Jb".into());
         reading.report.health = Some(Health::Failing);
         reading.report.certificate_names_vip = Some(false);
-        for reason in [Reason::OtherCluster, Reason::OtherRouterId] {
+        for reason in [IgnoreReason::OtherCluster, IgnoreReason::OtherRouterId] {
             reading.report.ignored.insert(reason, Ignored { count: 1, from, recent: true });
         }
         let problems = reading.problems();
@@ -172,7 +171,7 @@ mod tests {
             ("two nodes hold it", false),
         ] {
             let problem = problems.iter().find(|problem| problem.to_string().contains(words));
-            assert_eq!(problem.map(is_a_warning), Some(is_mild), "{words}");
+            assert_eq!(problem.map(Problem::is_warning), Some(is_mild), "{words}");
         }
 
         reading.process = Process::Stalled;

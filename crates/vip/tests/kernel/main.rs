@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bootlace_vip::health::{API_SERVER_URL, Health};
 use bootlace_vip::packet::{self, Advertisement};
-use bootlace_vip::report::{self, Reason, Role};
+use bootlace_vip::report::{self, IgnoreReason, Role};
 use libtest_mimic::{Arguments, Trial};
 use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 use socket2::{Domain, Socket, Type};
@@ -250,9 +250,9 @@ fn strangers_are_reported_and_ignored(mut scene: Scene) {
     damaged[7] ^= 1;
     let socket = client.namespace.enter(|| vrrp_socket(client));
     for (bytes, hops, reason) in [
-        (&winning[..], 254, Reason::OffLink),
-        (&winning[..9], 255, Reason::Malformed),
-        (&damaged[..], 255, Reason::BadChecksum),
+        (&winning[..], 254, IgnoreReason::OffLink),
+        (&winning[..9], 255, IgnoreReason::Malformed),
+        (&damaged[..], 255, IgnoreReason::BadChecksum),
     ] {
         if low.vip.is_ipv4() { socket.set_ttl_v4(hops) } else { socket.set_unicast_hops_v6(hops) }.unwrap();
         socket.send_to(bytes, &SocketAddr::new(low.address, 0).into()).unwrap();

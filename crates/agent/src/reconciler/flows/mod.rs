@@ -5,7 +5,8 @@ mod witness;
 use std::time::Duration;
 
 use bootlace_datapath::bpf::{Events, Maps};
-use bootlace_flows::{Batch, Sighting};
+use bootlace_flows::{Batch, Event};
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use tokio::sync::mpsc;
 
@@ -58,7 +59,11 @@ impl Reconciler {
 impl Tap {
     fn open(maps: &Maps) -> Result<Self, Problem> {
         let ring = Events::open(maps).map_err(|error| {
-            Problem::new("NoFlows", format!("flows are not recorded: {error:#}"), "restart this node's agent")
+            Problem::new(
+                Reason::NoFlows,
+                format!("flows are not recorded: {error:#}"),
+                "restart this node's agent",
+            )
         })?;
         let loss_report = Every::new(Duration::from_secs(1));
         Ok(Self { lost_in_kernel: ring.lost(), lost_here: 0, loss_report, ring })
@@ -66,27 +71,27 @@ impl Tap {
 
     fn pass_events_on(&mut self, mut witness: Witness, observer: &mpsc::Sender<Batch>, now: Duration) {
         // Returns how many found no room.
-        let send = |sightings: Vec<Sighting>| {
-            let count = sightings.len() as u64;
-            let is_sent = count == 0 || observer.try_send(Batch { sightings, ..Batch::default() }).is_ok();
+        let send = |events: Vec<bootlace_flows::Event>| {
+            let count = events.len() as u64;
+            let is_sent = count == 0 || observer.try_send(Batch { events, ..Batch::default() }).is_ok();
             if is_sent { 0 } else { count }
         };
-        let (mut sightings, oldest) = (Vec::new(), now.saturating_sub(TOO_OLD).as_nanos() as u64);
+        let (mut events, oldest) = (Vec::new(), now.saturating_sub(TOO_OLD).as_nanos() as u64);
         self.ring.drain(|event, payload| {
             match witness.record(event).filter(|_| event.time >= oldest) {
-                Some(record) => sightings.push(Sighting { record, payload: payload.into() }),
+                Some(record) => events.push(Event { record, payload: payload.into() }),
                 None => self.lost_here += 1,
             }
-            if sightings.len() == BATCH {
-                self.lost_here += send(std::mem::replace(&mut sightings, Vec::with_capacity(BATCH)));
+            if events.len() == BATCH {
+                self.lost_here += send(std::mem::replace(&mut events, Vec::with_capacity(BATCH)));
             }
         });
-        self.lost_here += send(sightings);
+        self.lost_here += send(events);
     }
 
     fn pass_losses_on(&mut self, observer: &mpsc::Sender<Batch>) {
         let lost_in_kernel = self.ring.lost().saturating_sub(self.lost_in_kernel);
-        let losses = Batch { sightings: Vec::new(), lost_in_kernel, lost_in_queue: self.lost_here };
+        let losses = Batch { events: Vec::new(), lost_in_kernel, lost_in_queue: self.lost_here };
         if lost_in_kernel + self.lost_here > 0 && observer.try_send(losses).is_ok() {
             self.lost_in_kernel += lost_in_kernel;
             self.lost_here = 0;

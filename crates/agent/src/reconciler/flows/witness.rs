@@ -14,9 +14,9 @@ use bootlace_flows::api::now;
 use bootlace_flows::drops::{self, Denial, Reason, SourceNat};
 use bootlace_flows::party::Party;
 use bootlace_flows::record::{End, Kind, Record, Transport};
-use bootlace_model::directory::Resident;
+use bootlace_model::ipcache::CachedPod;
 use bootlace_model::net::{Family, Protocol};
-use bootlace_model::network::{Plan, RangeKind, router_address};
+use bootlace_model::network::{Plan, RangeKind, gateway_ip};
 use bootlace_model::objects::Name;
 use bootlace_model::policy::Direction;
 use bootlace_model::services::FrontendKey;
@@ -29,25 +29,25 @@ use crate::reconciler::cluster::Cluster;
 pub struct Places {
     nodes: HashMap<IpAddr, Party>,
     /// By their first addresses.
-    pod_blocks: BTreeMap<IpAddr, IpNet>,
+    pod_cidrs: BTreeMap<IpAddr, IpNet>,
 }
 
 impl Places {
     pub fn new(cluster: &Cluster, plan: &Plan) -> Self {
-        let (mut nodes, mut pod_blocks) = (HashMap::new(), BTreeMap::new());
+        let (mut nodes, mut pod_cidrs) = (HashMap::new(), BTreeMap::new());
         for (name, node) in &cluster.nodes {
             let party = if *name == cluster.me { Party::Host } else { Party::Node((&*name.name).into()) };
-            let addresses = node.addresses().chain(node.claim.blocks.iter().map(router_address));
+            let addresses = node.addresses().chain(node.claim.pod_cidrs.iter().map(gateway_ip));
             nodes.extend(addresses.map(|address| (address, party.clone())));
-            pod_blocks.extend(node.claim.blocks.iter().map(|block| (block.network(), *block)));
+            pod_cidrs.extend(node.claim.pod_cidrs.iter().map(|block| (block.network(), *block)));
         }
         let own = plan.ranges.iter().filter(|(_, range)| matches!(range.kind, RangeKind::Host));
         nodes.extend(own.map(|(range, _)| (range.addr(), Party::Host)));
-        Self { nodes, pod_blocks }
+        Self { nodes, pod_cidrs }
     }
 
     fn is_for_pods(&self, address: IpAddr) -> bool {
-        self.pod_blocks.range(..=address).next_back().is_some_and(|(_, block)| block.contains(&address))
+        self.pod_cidrs.range(..=address).next_back().is_some_and(|(_, block)| block.contains(&address))
     }
 }
 
@@ -136,11 +136,11 @@ impl<'a> Witness<'a> {
     }
 
     fn end(&self, address: IpAddr, port: u16) -> End {
-        let as_party = |resident: &Arc<Resident>| match resident.pod.node == self.cluster.me.name {
-            true => Party::LocalPod(resident.clone()),
-            false => Party::RemotePod(resident.clone()),
+        let as_party = |cached: &Arc<CachedPod>| match cached.pod.node == self.cluster.me.name {
+            true => Party::LocalPod(cached.clone()),
+            false => Party::RemotePod(cached.clone()),
         };
-        let known = self.cluster.directory.pod_at(address).map(as_party);
+        let known = self.cluster.ipcache.pod_at(address).map(as_party);
         let party = known.or_else(|| self.places.nodes.get(&address).cloned()).unwrap_or_else(|| {
             if !self.places.is_for_pods(address) {
                 return if address.is_unspecified() { Party::Unknown } else { Party::World(None) };
@@ -153,7 +153,7 @@ impl<'a> Witness<'a> {
 
     fn pod_with(&self, is_its: impl Fn(&PodLink) -> bool) -> Party {
         let lease = self.leases.all().find(|lease| is_its(&lease.link));
-        let pod = lease.and_then(|lease| self.cluster.directory.pod(&lease.pod));
+        let pod = lease.and_then(|lease| self.cluster.ipcache.pod(&lease.pod));
         pod.cloned().map_or(Party::Unknown, Party::LocalPod)
     }
 
@@ -184,8 +184,8 @@ impl<'a> Witness<'a> {
             Some(_) => (destination, Direction::Ingress),
             None => return Denial { reason, policies: None, source_nat: SourceNat::None },
         };
-        let policies = end.party.pod().map(|resident| {
-            let isolating = self.cluster.policies.isolating(&resident.pod.profile, direction);
+        let policies = end.party.pod().map(|cached| {
+            let isolating = self.cluster.policies.isolating(&cached.pod.profile, direction);
             let names = || self.lists.share(isolating.map(|(name, _)| name.clone()).collect());
             self.policies.entry((end.address, direction)).or_insert_with(names).clone()
         });

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 pub use bootlace_cluster::agents::AGENT_LABEL;
 use bootlace_cluster::operator::{ClusterArgs, Connection};
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
@@ -22,7 +23,7 @@ pub async fn connect(args: &ClusterArgs) -> Result<Client, Problem> {
     let Connection { client, server, source, tried } = args.connect().await.map_err(|unreachable| {
         let tried: Vec<_> = unreachable.tried.iter().map(ToString::to_string).collect();
         Problem::new(
-            "ClusterUnreachable",
+            Reason::ClusterUnreachable,
             format!("cannot reach the cluster: {}", tried.join("; ")),
             "pass --kubeconfig or --server; on a node, `sudo bootlace status --local` needs no API server",
         )
@@ -43,11 +44,11 @@ pub async fn ask<T>(action: &str, request: impl Future<Output = kube::Result<T>>
     match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
         Ok(Ok(answer)) => Ok(answer),
         Ok(Err(kube::Error::Api(status))) if status.code == 403 => {
-            Err(failed("Forbidden", &status.message, "use a kubeconfig that is allowed to"))
+            Err(failed(Reason::Forbidden, &status.message, "use a kubeconfig that is allowed to"))
         }
-        Ok(Err(kube::Error::Api(status))) => Err(failed("RequestFailed", &status.message, retry)),
-        Ok(Err(error)) => Err(failed("RequestFailed", &error.to_string(), retry)),
-        Err(_) => Err(failed("RequestFailed", "the API server does not answer", retry)),
+        Ok(Err(kube::Error::Api(status))) => Err(failed(Reason::RequestFailed, &status.message, retry)),
+        Ok(Err(error)) => Err(failed(Reason::RequestFailed, &error.to_string(), retry)),
+        Err(_) => Err(failed(Reason::RequestFailed, "the API server does not answer", retry)),
     }
 }
 
@@ -71,7 +72,11 @@ pub async fn list<K: Clone + Debug + DeserializeOwned>(
 pub async fn nodes(client: &Client) -> Result<Vec<Node>, Problem> {
     let nodes = list("Nodes", &Api::all(client.clone()), "").await?;
     if nodes.is_empty() {
-        return Err(Problem::new("NoNodes", "the cluster has no nodes", "start a kubelet, and see its log"));
+        return Err(Problem::new(
+            Reason::NoNodes,
+            "the cluster has no nodes",
+            "start a kubelet, and see its log",
+        ));
     }
     Ok(nodes)
 }
@@ -85,7 +90,7 @@ pub async fn daemon_set(client: &Client, namespace: Option<&str>) -> Result<Daem
         let namespaces: Vec<_> = found.iter().filter_map(ResourceExt::namespace).collect();
         let message = format!("Bootlace is installed in more than one namespace: {}", namespaces.join(", "));
         return Err(Problem::new(
-            "InstalledTwice",
+            Reason::InstalledTwice,
             message,
             "uninstall all but one; a node has room for one agent",
         ));
@@ -93,12 +98,12 @@ pub async fn daemon_set(client: &Client, namespace: Option<&str>) -> Result<Daem
     found.pop().ok_or_else(|| {
         let place = namespace.map_or("this cluster".into(), |name| format!("namespace {name}"));
         let fix = "helm install bootlace charts/bootlace --namespace kube-system";
-        Problem::new("NotInstalled", format!("Bootlace is not installed in {place}"), fix)
+        Problem::new(Reason::NotInstalled, format!("Bootlace is not installed in {place}"), fix)
     })
 }
 
 pub fn no_such_node(name: &str) -> Problem {
-    Problem::new("NoSuchNode", format!("the cluster has no node {name:?}"), "see `kubectl get nodes`")
+    Problem::new(Reason::NoSuchNode, format!("the cluster has no node {name:?}"), "see `kubectl get nodes`")
 }
 
 pub fn condition<'a>(node: &'a Node, kind: &str) -> Option<&'a NodeCondition> {

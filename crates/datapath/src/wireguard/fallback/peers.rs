@@ -62,7 +62,7 @@ impl Peers {
                 Peer { key: *public, index, config: wanted.clone(), tunnel: Mutex::new(None), greeting_due }
                     .into()
             });
-            peers.by_block.extend(wanted.blocks.iter().map(|block| (*block, peer.clone())));
+            peers.by_block.extend(wanted.pod_cidrs.iter().map(|block| (*block, peer.clone())));
             peers.by_address.insert(wanted.endpoint.ip(), peer.clone());
             peers.by_index.insert(peer.index, peer.clone());
             peers.by_key.insert(*public, peer);
@@ -107,7 +107,7 @@ impl Peer {
     }
 
     pub fn owns(&self, pod: IpAddr) -> bool {
-        self.config.blocks.iter().any(|block| block.contains(&pod))
+        self.config.pod_cidrs.iter().any(|block| block.contains(&pod))
     }
 
     pub fn tunnel(&self) -> MutexGuard<'_, Option<Box<Tunn>>> {

@@ -139,7 +139,7 @@ impl History {
             let end = |address| End { pod: enforcer.name_at(address), address: Some(address) };
             let question = Question { from: end(from), to: end(to), port: (port, protocol) };
             let answers = [Direction::Egress, Direction::Ingress]
-                .map(|direction| question.judge(direction, &enforcer.policies, &enforcer.directory).allowed);
+                .map(|direction| question.judge(direction, &enforcer.policies, &enforcer.ipcache).allowed);
             assert_eq!(
                 answers,
                 naive,

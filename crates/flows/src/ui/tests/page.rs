@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use bootlace_lab::{Browser, wait_for};
+use bootlace_model::reason::Reason;
 use bootlace_model::report::{PeerReport, Problem, Reach, Report, Stage, StageReport};
 
 use super::fixture::{Running, call, crowd, denied};
@@ -144,7 +145,7 @@ fn gaps_and_unwell_nodes_are_shown(server: &Running, browser: &mut Browser) -> R
     let stages =
         Stage::ALL.map(|stage| StageReport { stage, done: stage < Stage::Datapath, problem: None }).into();
     let report = Some(Report { stages, peers: vec![peer], peer_count: 1, ..Report::default() });
-    let problems = vec![Problem::new("DatapathFailed", "UDP port 8472 is taken", "set `tunnelPort`")];
+    let problems = vec![Problem::new(Reason::DatapathFailed, "UDP port 8472 is taken", "set `tunnelPort`")];
     let silent = NodeHealth { name: "n2".into(), problems: Vec::new(), report: None };
     let nodes = vec![NodeHealth { name: "n1".into(), problems, report }, silent];
     server.board.show(Survey { problems: Vec::new(), nodes });

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use bootlace_cluster::UNDERLAY_ANNOTATION;
 use bootlace_cluster::operator::ClusterArgs;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use k8s_openapi::api::core::v1::{Node, Pod, Service};
 use kube::ResourceExt;
@@ -62,7 +63,7 @@ impl Args {
             choose(all, &self.nodes, self.sample.into())?.into_iter().partition(is_ready);
         let names: Vec<_> = unready.iter().filter_map(|node| node.metadata.name.as_deref()).collect();
         let message = format!("no probe can run on a node that is not Ready: {}", text::some_of(&names));
-        let problem = Problem::new("NodeNotReady", message, "run `bootlace status`");
+        let problem = Problem::new(Reason::NodeNotReady, message, "run `bootlace status`");
         if ready.is_empty() {
             return Err(problem);
         }
@@ -82,7 +83,7 @@ impl Args {
         }
         let tested = tokio::select! {
             tested = self.test(fixture, nodes, outcome) => tested,
-            () = any_of(&mut signals) => Err(Problem::new("Interrupted", "the test was interrupted", "run it again")),
+            () = any_of(&mut signals) => Err(Problem::new(Reason::Interrupted, "the test was interrupted", "run it again")),
         };
         outcome.problems.extend(tested.err());
         note(&format!("Removing namespace {}", fixture.namespace));
@@ -229,7 +230,7 @@ fn last_words(pod: &Pod) -> Option<&str> {
 
 fn pod_failed(node: &str, what: &str, why: &str) -> Problem {
     let fix = format!("run `bootlace status --node {node}`; if the node is only slow, raise --timeout");
-    Problem::new("ProbePodFailed", format!("a probe pod on {node} {what}: {why}"), fix)
+    Problem::new(Reason::ProbePodFailed, format!("a probe pod on {node} {what}: {why}"), fix)
 }
 
 #[cfg(test)]
@@ -254,6 +255,6 @@ mod tests {
         assert_eq!(chosen(3, &[]).unwrap(), ["0", "1", "2"]);
         assert_eq!(chosen(301, &[]).unwrap(), ["1", "101", "201"]);
         assert_eq!(chosen(9, &["7".into()]).unwrap(), ["7"]);
-        assert_eq!(chosen(9, &["x".into()]).unwrap_err().reason, "NoSuchNode");
+        assert_eq!(chosen(9, &["x".into()]).unwrap_err().reason, Reason::NoSuchNode);
     }
 }

@@ -132,7 +132,7 @@ impl Path {
         policies: &Policies,
         notes: &mut Vec<String>,
     ) -> Self {
-        let (client, server, directory) = (&trace.from.party, &path.server, &trace.network.directory);
+        let (client, server, directory) = (&trace.from.party, &path.server, &trace.network.ipcache);
         let to_itself = path.is_to_itself(client).then_some("a pod may always reach itself");
         let from_its_node = matches!(path.source, Source::OwnNode { .. })
             .then_some("sockets on a pod's own node may always reach it");

@@ -6,6 +6,7 @@ use anyhow::anyhow;
 use bootlace_check::Manifest;
 use bootlace_cluster::operator::ClusterArgs;
 use bootlace_model::objects::Name;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::{Api, Client, ResourceExt};
@@ -92,7 +93,7 @@ impl Cluster {
         let mut refusal = Ok(Vec::new());
         for workload in WORKLOADS {
             match self.get(workload, Some(&name.namespace), &name.name).await {
-                Err(problem) if problem.reason == "Forbidden" => refusal = Err(problem),
+                Err(problem) if problem.reason == Reason::Forbidden => refusal = Err(problem),
                 fetched => add(objects, fetched)?,
             }
         }
@@ -147,7 +148,7 @@ fn add(objects: &mut Objects, fetched: Fetched) -> anyhow::Result<()> {
 }
 
 fn if_allowed(fetched: Fetched) -> Fetched {
-    fetched.or_else(|problem| if problem.reason == "Forbidden" { Ok(Vec::new()) } else { Err(problem) })
+    fetched.or_else(|problem| if problem.reason == Reason::Forbidden { Ok(Vec::new()) } else { Err(problem) })
 }
 
 fn failure(problem: Problem) -> anyhow::Error {

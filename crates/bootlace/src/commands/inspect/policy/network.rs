@@ -24,7 +24,7 @@ pub fn read(objects: &Objects) -> Network {
         let ports: Vec<_> = container_ports(&manifest.object).filter_map(host_port).collect();
         if !pod.addresses.is_empty() {
             network.host_ports.extend((!ports.is_empty()).then(|| (name.clone(), ports)));
-            network.directory.apply_pod(Change::Applied(name.clone(), pod));
+            network.ipcache.apply_pod(Change::Applied(name.clone(), pod));
         }
     }
     network

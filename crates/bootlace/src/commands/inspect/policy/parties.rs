@@ -38,7 +38,7 @@ pub fn find(objects: &Objects, network: &mut Network, target: &Target) -> anyhow
                 "{label} has finished or is malformed; label values must be quoted text, and ports numbers"
             )
         })?;
-        network.directory.apply_pod(Change::Applied(name.clone(), pod));
+        network.ipcache.apply_pod(Change::Applied(name.clone(), pod));
         party.pod = Some(name);
     }
     Ok(Found { label, party, addresses: addresses(&pod), is_host_network })

@@ -65,7 +65,7 @@ pub fn read(objects: &Objects, trace: &mut Trace) -> anyhow::Result<Policies> {
             Err(_) => Labels::default(),
         };
         let labels = labels.iter().chain([(NAME_LABEL, &*namespace)]).collect();
-        trace.network.directory.apply_namespace(Change::Applied(name, labels));
+        trace.network.ipcache.apply_namespace(Change::Applied(name, labels));
     }
     Ok(policies)
 }
@@ -85,7 +85,7 @@ fn evaluable(manifest: &Manifest) -> Result<(Name, Policy), String> {
 
 fn could_select(policy: &Manifest, trace: &Trace) -> Option<String> {
     let is_selected = |pod: &Name| {
-        let resident = trace.network.directory.pod(pod);
+        let resident = trace.network.ipcache.pod(pod);
         resident.is_some_and(|resident| could_select_pod(&policy.object, &resident.pod.profile))
     };
     let end = trace.ends().find(|(party, _)| match &party.pod {

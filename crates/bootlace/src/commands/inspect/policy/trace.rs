@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use bootlace_model::directory::Resident;
+use bootlace_model::ipcache::CachedPod;
 use bootlace_model::net::{Family, Protocol};
 use bootlace_model::objects::Name;
 use bootlace_model::policy::Direction;
@@ -67,9 +67,9 @@ impl Trace {
     }
 
     /// The ends that are pods.
-    pub fn subjects(&self) -> impl Iterator<Item = (&Resident, Direction)> {
+    pub fn subjects(&self) -> impl Iterator<Item = (&CachedPod, Direction)> {
         self.ends().filter_map(|(party, direction)| {
-            Some((&**self.network.directory.pod(party.pod.as_ref()?)?, direction))
+            Some((&**self.network.ipcache.pod(party.pod.as_ref()?)?, direction))
         })
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bootlace_cluster::operator::ClusterArgs;
 use bootlace_cni::protocol::Request;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::{Problem, Report};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
@@ -101,7 +102,7 @@ fn ask_this_node() -> Result<Verdict, Problem> {
         // The client's errors end in their own advice.
         let text = error.to_string();
         let (message, fix) = text.rsplit_once("; ").unwrap_or((&text, "see the log of the agent's pod"));
-        Problem::new("AgentUnreachable", message, fix)
+        Problem::new(Reason::AgentUnreachable, message, fix)
     })?;
     Ok(Verdict::new(Vec::new(), vec![verdict::of_report(report)]))
 }

@@ -114,7 +114,7 @@ fn row(node: &NodeVerdict) -> [String; 7] {
         |cell: fn(&Report) -> Option<String>| node.report.as_ref().and_then(cell).unwrap_or("-".into());
     [
         node.name.clone(),
-        node.problems.first().map_or("ok".into(), |problem| problem.reason.clone()),
+        node.problems.first().map_or("ok".into(), |problem| problem.reason.to_string()),
         of_report(|report| {
             Some(format!(
                 "{}/{}",
@@ -123,7 +123,7 @@ fn row(node: &NodeVerdict) -> [String; 7] {
             ))
         }),
         of_report(|report| Some(format!("{}/{}", reached(report), report.peers.len()))),
-        of_report(blocks),
+        of_report(pod_cidrs),
         of_report(|report| Some(report.api.as_ref()?.address.clone())),
         of_report(|report| Some(report.api.as_ref()?.found_by.clone())),
     ]
@@ -133,9 +133,9 @@ fn reached(report: &Report) -> usize {
     report.peers.iter().filter(|peer| peer.reach == Reach::Reached).count()
 }
 
-fn blocks(report: &Report) -> Option<String> {
-    let blocks: Vec<_> = report.pod_blocks.iter().map(ToString::to_string).collect();
-    (!blocks.is_empty()).then(|| blocks.join(","))
+fn pod_cidrs(report: &Report) -> Option<String> {
+    let pod_cidrs: Vec<_> = report.pod_cidrs.iter().map(ToString::to_string).collect();
+    (!pod_cidrs.is_empty()).then(|| pod_cidrs.join(","))
 }
 
 fn details(report: &Report) -> Vec<String> {
@@ -145,7 +145,10 @@ fn details(report: &Report) -> Vec<String> {
     let facts = [
         ("Version", Some(report.version.clone())),
         ("API server", api),
-        ("Pod blocks", blocks(report).map(|blocks| format!("{blocks} ({} in use)", report.addresses_in_use))),
+        (
+            "Pod blocks",
+            pod_cidrs(report).map(|pod_cidrs| format!("{pod_cidrs} ({} in use)", report.addresses_in_use)),
+        ),
         ("Pod MTU", report.pod_mtu.map(|mtu| mtu.to_string())),
         ("Encryption", report.encryption.map(|kind| kind.to_string())),
         ("Peers", Some(peers)),
@@ -202,6 +205,7 @@ fn grouped<'a>(label: &str, problems: impl Iterator<Item = (&'a str, &'a Problem
 
 #[cfg(test)]
 mod tests {
+    use bootlace_model::reason::Reason;
     use bootlace_model::report::Encryption;
 
     use super::super::verdict::of_report;
@@ -246,13 +250,14 @@ mod tests {
     fn five_hundred_faults_fit_on_a_screen_with_the_earliest_first() {
         let verdict = nodes(500, |number, report| {
             report.problems.push(Problem::new(
-                "MapFull",
+                Reason::MapFull,
                 format!("map {} is full", number % 100),
                 "raise it",
             ));
             if number == 499 {
                 report.stages[2].done = false;
-                report.stages[2].problem = Some(Problem::new("NoPodRange", "no block", "set ipam.pool"));
+                report.stages[2].problem =
+                    Some(Problem::new(Reason::NoPodRange, "no block", "set ipam.pool"));
             }
         });
         let lines = cluster(&verdict, false);

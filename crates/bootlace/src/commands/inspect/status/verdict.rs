@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use bootlace_cluster::REPORT_ANNOTATION;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::{PeerReport, Problem, Reach, Report};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{ContainerStatus, Node, Pod};
@@ -71,14 +72,18 @@ pub fn of_report(report: Report) -> NodeVerdict {
     let waiting = report.stages.iter().position(|stage| !stage.done);
     let stage = report.waiting_on().map(|stage| {
         let not_yet =
-            || Problem::new("Starting", format!("waiting for: {}", stage.stage), "wait a few seconds");
+            || Problem::new(Reason::Starting, format!("waiting for: {}", stage.stage), "wait a few seconds");
         stage.problem.clone().unwrap_or_else(not_yet)
     });
     let peers = report.peers.iter().filter(|peer| peer.reach != Reach::Reached).map(unreached);
     let mut problems: Vec<_> =
         stage.into_iter().chain(report.problems.iter().cloned()).chain(peers).collect();
     if problems.is_empty() && !report.is_healthy() {
-        problems.push(Problem::new("Starting", "the agent has not begun its stages", "wait a few seconds"));
+        problems.push(Problem::new(
+            Reason::Starting,
+            "the agent has not begun its stages",
+            "wait a few seconds",
+        ));
     }
     let step = waiting.map_or(Step::Running, Step::Stage);
     NodeVerdict {
@@ -93,7 +98,7 @@ pub fn of_report(report: Report) -> NodeVerdict {
 fn unreached(peer: &PeerReport) -> Problem {
     peer.problem.clone().unwrap_or_else(|| {
         let message = format!("no probe to {} has been answered yet", peer.node);
-        Problem::new("PeerNotProbed", message, "wait a few seconds")
+        Problem::new(Reason::PeerNotProbed, message, "wait a few seconds")
     })
 }
 
@@ -126,21 +131,25 @@ fn believable_report<'a>(
 ) -> Result<(Report, &'a ContainerStatus), Problem> {
     if condition(node, "Ready").is_none_or(|ready| ready.status == "Unknown") {
         let fix = "check that the node is up and that its kubelet reaches the API server, or delete the Node";
-        return Err(Problem::new("NodeLost", "the kubelet does not report to the API server", fix));
+        return Err(Problem::new(Reason::NodeLost, "the kubelet does not report to the API server", fix));
     }
     let pod = pod.ok_or_else(|| {
         let fix = "check that the chart's nodeSelector matches the node, and see the DaemonSet's events";
-        Problem::new("NoAgent", "no agent pod is on the node", fix)
+        Problem::new(Reason::NoAgent, "no agent pod is on the node", fix)
     })?;
     let (container, started) = running_container(pod)?;
     let silent = |reason, message| Problem::new(reason, message, format!("if this lasts, {ASK_LOCALLY}"));
     let text = pod.annotations().get(REPORT_ANNOTATION);
-    let text =
-        text.ok_or_else(|| silent("NoReport", "the agent runs, but has not reported to the API server"))?;
+    let text = text
+        .ok_or_else(|| silent(Reason::NoReport, "the agent runs, but has not reported to the API server"))?;
     let report = serde_json::from_str::<Report>(text).ok().filter(|report| report.node == node.name_any());
     let report = report.ok_or_else(|| {
         let fix = "use the bootlace binary of the agents' release, or delete the agent's pod";
-        Problem::new("ReportUnreadable", "the agent's report cannot be read, or is not about its node", fix)
+        Problem::new(
+            Reason::ReportUnreadable,
+            "the agent's report cannot be read, or is not about its node",
+            fix,
+        )
     })?;
     // All these times are from the node's own clock.
     let last_end =
@@ -149,7 +158,7 @@ fn believable_report<'a>(
         .max(last_end.map_or(0, |end| end.0.as_second().min(started.0.as_second())));
     if i64::try_from(report.started_at).is_ok_and(|written| written < earliest) {
         return Err(silent(
-            "ReportStale",
+            Reason::ReportStale,
             "the agent has restarted, and has not reported to the API server since",
         ));
     }
@@ -162,7 +171,7 @@ fn running_container(pod: &Pod) -> Result<(&ContainerStatus, &Time), Problem> {
     };
     let not_running = |why: &str| {
         let fix = format!("if this lasts, see {}", kubectl("describe pod"));
-        Problem::new("AgentNotRunning", format!("the agent is not running: {why}"), fix)
+        Problem::new(Reason::AgentNotRunning, format!("the agent is not running: {why}"), fix)
     };
     if pod.metadata.deletion_timestamp.is_some() {
         return Err(not_running("its pod is being deleted"));
@@ -179,7 +188,7 @@ fn running_container(pod: &Pod) -> Result<(&ContainerStatus, &Time), Problem> {
     if waiting.reason.is_some_and(|reason| reason.contains("Image")) {
         let message = format!("the node cannot get the image {}: {why}", container.image);
         let fix = "import the image on the node, or set image.repository, image.tag and imagePullSecrets";
-        return Err(Problem::new("ImageUnavailable", message, fix));
+        return Err(Problem::new(Reason::ImageUnavailable, message, fix));
     }
     let end = state.into_iter().chain(&container.last_state).find_map(|state| state.terminated.as_ref());
     let end = end.ok_or_else(|| not_running(&why))?;
@@ -189,7 +198,7 @@ fn running_container(pod: &Pod) -> Result<(&ContainerStatus, &Time), Problem> {
         end.exit_code,
         in_words(end.reason.as_deref(), last_words)
     );
-    Err(Problem::new("AgentExited", message, format!("see {}", kubectl("logs --previous"))))
+    Err(Problem::new(Reason::AgentExited, message, format!("see {}", kubectl("logs --previous"))))
 }
 
 /// The line of a log's tail that says why the process ended.
@@ -204,7 +213,7 @@ fn contradiction(node: &Node, container: &ContainerStatus) -> Option<Problem> {
     if !is_ready(node) {
         let message = format!("the kubelet calls the node NotReady: {}", words("Ready")?);
         return Some(Problem::new(
-            "NodeNotReady",
+            Reason::NodeNotReady,
             message,
             "see the logs of the kubelet and the container runtime",
         ));
@@ -212,11 +221,11 @@ fn contradiction(node: &Node, container: &ContainerStatus) -> Option<Problem> {
     if condition(node, "NetworkUnavailable").is_some_and(|condition| condition.status == "True") {
         let message = format!("the Node is marked NetworkUnavailable: {}", words("NetworkUnavailable")?);
         let fix = "if a cloud controller set it, mend its routes or turn its route controller off";
-        return Some(Problem::new("NetworkUnavailable", message, fix));
+        return Some(Problem::new(Reason::NetworkUnavailable, message, fix));
     }
     (!container.ready).then(|| {
         let fix = format!("if this lasts, {ASK_LOCALLY}");
-        Problem::new("AgentNotReady", "the agent does not pass its readiness probe", fix)
+        Problem::new(Reason::AgentNotReady, "the agent does not pass its readiness probe", fix)
     })
 }
 
@@ -224,13 +233,17 @@ fn rollout(set: &DaemonSet) -> Option<Problem> {
     let status = set.status.clone().unwrap_or_default();
     if status.observed_generation < set.metadata.generation {
         let message = "the DaemonSet has changed, and its controller has not acted on that yet";
-        return Some(Problem::new("RolloutPending", message, "if this lasts, check kube-controller-manager"));
+        return Some(Problem::new(
+            Reason::RolloutPending,
+            message,
+            "if this lasts, check kube-controller-manager",
+        ));
     }
     let strategy = set.spec.as_ref().and_then(|spec| spec.update_strategy.as_ref()?.type_.as_deref());
     let (updated, desired) = (status.updated_number_scheduled.unwrap_or(0), status.desired_number_scheduled);
     (updated < desired && strategy != Some("OnDelete")).then(|| {
         let message = format!("{updated} of {desired} agents run the DaemonSet's current template");
-        Problem::new("RolloutInProgress", message, "wait; a node that is not well holds the rollout up")
+        Problem::new(Reason::RolloutInProgress, message, "wait; a node that is not well holds the rollout up")
     })
 }
 
@@ -256,7 +269,7 @@ pub mod tests {
             started_at: 60,
             stages: Stage::ALL.map(|stage| StageReport { stage, done: true, problem: None }).into(),
             api: Some(ApiPath { address: "127.0.0.1:6443".into(), found_by: "a loopback port".into() }),
-            pod_blocks: vec!["10.42.0.0/24".parse().unwrap()],
+            pod_cidrs: vec!["10.42.0.0/24".parse().unwrap()],
             peer_count: 1,
             peers: vec![peer],
             ..Report::default()
@@ -264,7 +277,7 @@ pub mod tests {
     }
 
     /// The reasons given for a healthy cluster of one node, after one field is replaced.
-    fn reasons(pointer: &str, value: Value) -> Vec<String> {
+    fn reasons(pointer: &str, value: Value) -> Vec<Reason> {
         let running = json!({"running": {"startedAt": "1970-01-01T00:01:01Z"}});
         let mut world = json!({
             "set": {
@@ -311,25 +324,29 @@ pub mod tests {
         let container = |field: &str| format!("/pod/status/containerStatuses/0/{field}");
         let ended = json!({"terminated": {"exitCode": 137, "finishedAt": "1970-01-01T00:01:01Z"}});
         for (pointer, value, reason) in [
-            ("/node/status/conditions/0/status", json!("Unknown"), "NodeLost"),
-            ("/node/status/conditions/0/status", json!("False"), "NodeNotReady"),
-            ("/node/status/conditions/1/status", json!("True"), "NetworkUnavailable"),
-            ("/pod/spec/nodeName", json!("b"), "NoAgent"),
-            ("/pod/metadata/ownerReferences", json!([]), "NoAgent"),
-            ("/pod/metadata/deletionTimestamp", json!("1970-01-01T00:02:00Z"), "AgentNotRunning"),
-            (&container("state"), json!({"waiting": {"reason": "ImagePullBackOff"}}), "ImageUnavailable"),
-            (&container("state"), ended.clone(), "AgentExited"),
-            (&container("lastState"), ended, "ReportStale"),
-            (&container("ready"), json!(false), "AgentNotReady"),
-            ("/report", Value::Null, "NoReport"),
-            ("/report", json!(7), "ReportUnreadable"),
-            ("/report/node", json!("b"), "ReportUnreadable"),
-            ("/report/startedAt", json!(10), "ReportStale"),
-            ("/report/stages", json!([]), "Starting"),
-            ("/report/stages/3/done", json!(false), "Starting"),
-            ("/report/peers/0/reach", json!("probing"), "PeerNotProbed"),
-            ("/set/metadata/generation", json!(2), "RolloutPending"),
-            ("/set/status/updatedNumberScheduled", json!(0), "RolloutInProgress"),
+            ("/node/status/conditions/0/status", json!("Unknown"), Reason::NodeLost),
+            ("/node/status/conditions/0/status", json!("False"), Reason::NodeNotReady),
+            ("/node/status/conditions/1/status", json!("True"), Reason::NetworkUnavailable),
+            ("/pod/spec/nodeName", json!("b"), Reason::NoAgent),
+            ("/pod/metadata/ownerReferences", json!([]), Reason::NoAgent),
+            ("/pod/metadata/deletionTimestamp", json!("1970-01-01T00:02:00Z"), Reason::AgentNotRunning),
+            (
+                &container("state"),
+                json!({"waiting": {"reason": "ImagePullBackOff"}}),
+                Reason::ImageUnavailable,
+            ),
+            (&container("state"), ended.clone(), Reason::AgentExited),
+            (&container("lastState"), ended, Reason::ReportStale),
+            (&container("ready"), json!(false), Reason::AgentNotReady),
+            ("/report", Value::Null, Reason::NoReport),
+            ("/report", json!(7), Reason::ReportUnreadable),
+            ("/report/node", json!("b"), Reason::ReportUnreadable),
+            ("/report/startedAt", json!(10), Reason::ReportStale),
+            ("/report/stages", json!([]), Reason::Starting),
+            ("/report/stages/3/done", json!(false), Reason::Starting),
+            ("/report/peers/0/reach", json!("probing"), Reason::PeerNotProbed),
+            ("/set/metadata/generation", json!(2), Reason::RolloutPending),
+            ("/set/status/updatedNumberScheduled", json!(0), Reason::RolloutInProgress),
         ] {
             assert_eq!(reasons(pointer, value), [reason], "{pointer}");
         }

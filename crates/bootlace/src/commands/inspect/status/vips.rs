@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use bootlace_model::reason::Reason;
 use bootlace_model::report::{Problem, VipReport};
 
 use super::verdict::NodeVerdict;
@@ -49,14 +50,14 @@ impl Views<'_> {
             self.by_node.iter().filter(|(_, vip)| vip.held_here).map(|(node, _)| *node).collect();
         if holders.len() > 1 {
             return Some(Problem::new(
-                "VipHeldTwice",
+                Reason::VipHeldTwice,
                 format!("each of {} reports holding VIP {}", some_of(&holders), self.address),
                 "unless one has just gone down, let IP protocol 112 pass between them, or list them as peers",
             ));
         }
         self.line().is_none().then(|| {
             Problem::new(
-                "VipNotHeld",
+                Reason::VipNotHeld,
                 format!("no node reports holding VIP {}", self.address),
                 "see the bootlace-vip pods; the chart's run on nodes labelled node-role.kubernetes.io/control-plane",
             )
@@ -80,7 +81,7 @@ mod tests {
                 of_report(report)
             };
             let nodes: Vec<_> = ["a", "b"].into_iter().zip(views).map(node).collect();
-            problems(&nodes).map(|problem| problem.reason).chain(lines(&nodes)).next().unwrap()
+            problems(&nodes).map(|problem| problem.reason.to_string()).chain(lines(&nodes)).next().unwrap()
         };
         let (holds, hears, knows_nothing) =
             ((true, None), (false, Some([10, 0, 0, 2].into())), (false, None));

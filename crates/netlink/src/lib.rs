@@ -1,17 +1,23 @@
-//! Requests and their answers on one netlink socket. The kernel does the work inside `send`, so
-//! there is nothing to wait for, and no runtime is needed.
+//! Netlink, for every protocol family: blocking requests, and subscriptions to the kernel's notifications.
+//!
+//! The kernel does a request's work inside `send`, so there is nothing to wait for, and no runtime is needed.
+#![cfg(target_os = "linux")]
+
+mod subscription;
 
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use nix::sys::socket::{setsockopt, sockopt};
-use nix::sys::time::TimeVal;
-use rtnetlink::packet_core::{
+use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkDeserializable,
     NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
-use rtnetlink::sys::{Socket, SocketAddr};
+use netlink_sys::{Socket, SocketAddr};
+use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::time::TimeVal;
+
+pub use subscription::{Lost, Subscription};
 
 const DUMP_ATTEMPTS: usize = 20;
 

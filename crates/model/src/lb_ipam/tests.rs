@@ -1,4 +1,5 @@
 use super::*;
+use crate::reason::Reason;
 
 fn addresses(texts: &str) -> Vec<IpAddr> {
     texts.split_whitespace().map(|text| text.parse().unwrap()).collect()
@@ -134,10 +135,10 @@ fn a_bad_request_costs_nothing_and_a_good_one_frees_the_old_address_afterwards()
     cluster.add("b", "");
     cluster.settle();
     for (requested, reason) in [
-        ("10.0.0.2", "AddressUnavailable"),
-        ("10.9.9.9", "AddressUnavailable"),
-        ("10.0.0.3 10.0.0.1", "BadRequest"),
-        ("fd00::1", "BadRequest"),
+        ("10.0.0.2", Reason::AddressUnavailable),
+        ("10.9.9.9", Reason::AddressUnavailable),
+        ("10.0.0.3 10.0.0.1", Reason::BadRequest),
+        ("fd00::1", Reason::BadRequest),
     ] {
         cluster.wish("a").requested = addresses(requested);
         assert_eq!(cluster.settle()[0], format!("[10.0.0.1] {reason}"), "{requested}");

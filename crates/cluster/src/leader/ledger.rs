@@ -65,18 +65,19 @@ fn parse<Claims: DeserializeOwned>(text: &str) -> anyhow::Result<Claims> {
 
 #[cfg(test)]
 mod tests {
-    use bootlace_model::{ingress, pool};
+    use bootlace_model::{lb_ipam, node_ipam};
 
     use super::*;
 
     #[test]
     fn version_1_stays_readable_and_a_newer_or_broken_ledger_is_refused() {
-        let blocks =
-            parse::<pool::Ledger>(r#"{"version":1,"claims":{"a":{"uid":"u","blocks":["10.0.0.0/24"]}}}"#);
-        assert_eq!(blocks.unwrap()["a"].blocks, ["10.0.0.0/24".parse().unwrap()]);
-        let addresses = parse::<ingress::Ledger>(r#"{"version":1,"claims":{"192.0.2.1":"u"}}"#);
+        let pod_cidrs = parse::<node_ipam::Ledger>(
+            r#"{"version":1,"claims":{"a":{"uid":"u","blocks":["10.0.0.0/24"]}}}"#,
+        );
+        assert_eq!(pod_cidrs.unwrap()["a"].pod_cidrs, ["10.0.0.0/24".parse().unwrap()]);
+        let addresses = parse::<lb_ipam::Ledger>(r#"{"version":1,"claims":{"192.0.2.1":"u"}}"#);
         assert_eq!(addresses.unwrap(), [([192, 0, 2, 1].into(), "u".into())].into());
-        let refusal = |text| parse::<pool::Ledger>(text).unwrap_err().to_string();
+        let refusal = |text| parse::<node_ipam::Ledger>(text).unwrap_err().to_string();
         assert!(refusal(r#"{"version":2,"claims":[]}"#).contains("newer release"));
         assert!(refusal("{").contains("delete it"));
     }

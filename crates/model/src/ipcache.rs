@@ -8,16 +8,16 @@ use crate::labels::Labels;
 use crate::objects::{Change, Name, Pod, Profile};
 
 #[derive(Debug, PartialEq)]
-pub struct Resident {
+pub struct CachedPod {
     pub name: Name,
     pub pod: Pod,
 }
 
 #[derive(Default)]
-pub struct Directory {
-    pods: HashMap<Name, Arc<Resident>>,
+pub struct IpCache {
+    pods: HashMap<Name, Arc<CachedPod>>,
     /// Several only while a Pod outlives its node.
-    holders: HashMap<IpAddr, Vec<Arc<Resident>>>,
+    holders: HashMap<IpAddr, Vec<Arc<CachedPod>>>,
     /// One copy of each, and how many pods share it.
     profiles: HashMap<Arc<Profile>, usize>,
     namespaces: HashMap<Name, Labels>,
@@ -32,7 +32,7 @@ pub struct Changes {
     pub namespaces: HashSet<Box<str>>,
 }
 
-impl Directory {
+impl IpCache {
     pub fn apply_pod(&mut self, change: Change<Pod>) {
         for (name, pod) in change.into_edits(self.pods.keys()) {
             let held = self.pods.get(&name).cloned();
@@ -64,16 +64,16 @@ impl Directory {
         std::mem::take(&mut self.changes)
     }
 
-    pub fn pod(&self, name: &Name) -> Option<&Arc<Resident>> {
+    pub fn pod(&self, name: &Name) -> Option<&Arc<CachedPod>> {
         self.pods.get(name)
     }
 
     /// Of several pods that list the address, the youngest.
-    pub fn pod_at(&self, address: IpAddr) -> Option<&Arc<Resident>> {
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Arc<CachedPod>> {
         self.holders(address).iter().max_by_key(|holder| (&holder.pod.created, &holder.name))
     }
 
-    pub fn holders(&self, address: IpAddr) -> &[Arc<Resident>] {
+    pub fn holders(&self, address: IpAddr) -> &[Arc<CachedPod>] {
         self.holders.get(&address).map_or(&[], Vec::as_slice)
     }
 
@@ -88,9 +88,9 @@ impl Directory {
     /// Only these pods, and their namespaces.
     pub fn excerpt<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Self {
         let mut excerpt = Self::default();
-        for resident in names.filter_map(|name| self.pods.get(name)) {
-            excerpt.apply_pod(Change::Applied(resident.name.clone(), resident.pod.clone()));
-            let namespace = self.namespaces.get_key_value(&Name::new("", &resident.name.namespace));
+        for cached in names.filter_map(|name| self.pods.get(name)) {
+            excerpt.apply_pod(Change::Applied(cached.name.clone(), cached.pod.clone()));
+            let namespace = self.namespaces.get_key_value(&Name::new("", &cached.name.namespace));
             excerpt.namespaces.extend(namespace.map(|(name, labels)| (name.clone(), labels.clone())));
         }
         excerpt
@@ -100,23 +100,23 @@ impl Directory {
         let shared = self.profiles.entry(pod.profile);
         pod.profile = shared.key().clone();
         *shared.or_default() += 1;
-        let resident = Arc::new(Resident { name: name.clone(), pod });
-        for address in &resident.pod.addresses {
-            self.holders.entry(*address).or_insert_with(|| Vec::with_capacity(1)).push(resident.clone());
+        let cached = Arc::new(CachedPod { name: name.clone(), pod });
+        for address in &cached.pod.addresses {
+            self.holders.entry(*address).or_insert_with(|| Vec::with_capacity(1)).push(cached.clone());
             self.changes.addresses.insert(*address);
         }
-        self.pods.insert(name, resident);
+        self.pods.insert(name, cached);
     }
 
-    fn remove(&mut self, resident: &Arc<Resident>) {
-        self.pods.remove(&resident.name);
-        match self.profiles.get_mut(&resident.pod.profile) {
-            Some(1) | None => drop(self.profiles.remove(&resident.pod.profile)),
+    fn remove(&mut self, cached: &Arc<CachedPod>) {
+        self.pods.remove(&cached.name);
+        match self.profiles.get_mut(&cached.pod.profile) {
+            Some(1) | None => drop(self.profiles.remove(&cached.pod.profile)),
             Some(pods) => *pods -= 1,
         }
-        for address in &resident.pod.addresses {
+        for address in &cached.pod.addresses {
             let mut holders = self.holders.remove(address).unwrap_or_default();
-            holders.retain(|holder| !Arc::ptr_eq(holder, resident));
+            holders.retain(|holder| !Arc::ptr_eq(holder, cached));
             self.holders.extend((!holders.is_empty()).then_some((*address, holders)));
             self.changes.addresses.insert(*address);
         }
@@ -128,17 +128,17 @@ fn an_address_belongs_to_the_youngest_pod_that_lists_it() {
     let address = IpAddr::from([10, 42, 0, 2]);
     let name = |name| Name::new("shop", name);
     let pod = |created: &str| Pod { created: created.into(), addresses: vec![address], ..Pod::default() };
-    let holder = |directory: &Directory| directory.pod_at(address).map(|holder| holder.name.clone());
+    let holder = |ipcache: &IpCache| ipcache.pod_at(address).map(|holder| holder.name.clone());
 
-    let mut directory = Directory::default();
-    directory.apply_pod(Change::Listed(vec![(name("new"), pod("2026")), (name("stuck"), pod("2025"))]));
-    assert_eq!((holder(&directory), directory.profiles.len()), (Some(name("new")), 1));
-    directory.take_changes();
+    let mut ipcache = IpCache::default();
+    ipcache.apply_pod(Change::Listed(vec![(name("new"), pod("2026")), (name("stuck"), pod("2025"))]));
+    assert_eq!((holder(&ipcache), ipcache.profiles.len()), (Some(name("new")), 1));
+    ipcache.take_changes();
 
-    directory.apply_pod(Change::Deleted(name("new")));
-    assert_eq!(holder(&directory), Some(name("stuck")));
-    assert_eq!(directory.take_changes().addresses, [address].into());
+    ipcache.apply_pod(Change::Deleted(name("new")));
+    assert_eq!(holder(&ipcache), Some(name("stuck")));
+    assert_eq!(ipcache.take_changes().addresses, [address].into());
 
-    directory.apply_pod(Change::Listed(Vec::new()));
-    assert_eq!((directory.holders.len(), directory.profiles.len()), (0, 0));
+    ipcache.apply_pod(Change::Listed(Vec::new()));
+    assert_eq!((ipcache.holders.len(), ipcache.profiles.len()), (0, 0));
 }

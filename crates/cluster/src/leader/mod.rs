@@ -4,14 +4,15 @@
 //! patches an object. Of two agents that both believe they hold the Lease, one loses the swap and
 //! starts again.
 
-mod blocks;
-mod ingress;
+mod lb_ipam;
 mod ledger;
+mod node_ipam;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bootlace_model::objects::Name;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Settings;
 use hyper::StatusCode;
@@ -29,7 +30,7 @@ const RETRY: Duration = Duration::from_secs(2);
 const QUEUE: usize = 64;
 
 /// What is wrong, by the setting that asks for the duty.
-pub type DutyProblems = BTreeMap<&'static str, Problem>;
+pub type IpamProblems = BTreeMap<&'static str, Problem>;
 
 trait Duty {
     const SETTING: &str;
@@ -52,12 +53,12 @@ impl Api {
         namespace: &str,
         node: &str,
         settings: &Settings,
-    ) -> watch::Receiver<DutyProblems> {
-        let (problems, receiver) = watch::channel(DutyProblems::new());
+    ) -> watch::Receiver<IpamProblems> {
+        let (problems, receiver) = watch::channel(IpamProblems::new());
         // By the node's name, so that a replaced pod need not wait for its own Lease to run out.
         let identity = Name::new(namespace, node);
         let holder = Holder { api: self.clone(), identity, settings: settings.clone(), problems };
-        let is_wanted = blocks::Blocks::is_wanted(settings) || ingress::Ingress::is_wanted(settings);
+        let is_wanted = node_ipam::Blocks::is_wanted(settings) || lb_ipam::Ingress::is_wanted(settings);
         tokio::spawn(async move {
             tokio::select! {
                 () = holder.compete(), if is_wanted => {}
@@ -72,15 +73,15 @@ struct Holder {
     api: Api,
     identity: Name,
     settings: Settings,
-    problems: watch::Sender<DutyProblems>,
+    problems: watch::Sender<IpamProblems>,
 }
 
 impl Holder {
     async fn compete(&self) {
         let standing = self.api.compete(NAME, &self.identity);
         tokio::join!(
-            self.serve::<blocks::Blocks>(standing.clone()),
-            self.serve::<ingress::Ingress>(standing)
+            self.serve::<node_ipam::Blocks>(standing.clone()),
+            self.serve::<lb_ipam::Ingress>(standing)
         );
     }
 
@@ -144,7 +145,7 @@ fn is_passing(failure: &Failure) -> bool {
 
 fn failed<D: Duty>(why: &str) -> Problem {
     Problem::new(
-        "PoolFailed",
+        Reason::PoolFailed,
         format!("nothing can be assigned from {}: {why}", D::SETTING),
         "if rights or versions differ from the chart's, run helm upgrade again",
     )

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::net::{Family, overlap};
 use crate::objects::{Name, Node};
+use crate::reason::Reason;
 use crate::report::Problem;
 use crate::settings::Ipam;
 
@@ -18,7 +19,8 @@ pub type Ledger = BTreeMap<Box<str>, Claim>;
 pub struct Claim {
     /// A Node that registers again changes the ledger, so that nobody can free its blocks meanwhile.
     pub uid: Box<str>,
-    pub blocks: Vec<IpNet>,
+    #[serde(rename = "blocks")]
+    pub pod_cidrs: Vec<IpNet>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -39,7 +41,7 @@ impl Plan {
         };
         let pools: Vec<_> = ipam.pool.iter().map(ToString::to_string).collect();
         Some(Problem::new(
-            "PoolExhausted",
+            Reason::PoolExhausted,
             format!("ipam.pool {} has no free block for node {first}{others}", pools.join(", ")),
             "widen ipam.pool, or delete Nodes that are gone",
         ))
@@ -53,13 +55,13 @@ pub fn plan(ipam: &Ipam, ledger: &Ledger, nodes: &[(Name, Node)]) -> Plan {
     let mut plan = Plan::default();
     let mut waiting = Vec::new();
     for (Name { name, .. }, node) in nodes {
-        let promised = ledger.get(name).map(|claim| &claim.blocks);
-        let claim = |blocks: &Vec<IpNet>| Claim { uid: node.uid.clone(), blocks: blocks.clone() };
+        let promised = ledger.get(name).map(|claim| &claim.pod_cidrs);
+        let claim = |pod_cidrs: &Vec<IpNet>| Claim { uid: node.uid.clone(), pod_cidrs: pod_cidrs.clone() };
         if !node.pod_cidrs.is_empty() {
             plan.ledger.extend(promised.map(|_| (name.clone(), claim(&node.pod_cidrs))));
-        } else if let Some(blocks) = promised.filter(|blocks| still_fit(ipam, blocks, &taken)) {
-            taken.extend(blocks);
-            plan.assignments.insert(name.clone(), claim(blocks));
+        } else if let Some(pod_cidrs) = promised.filter(|pod_cidrs| still_fit(ipam, pod_cidrs, &taken)) {
+            taken.extend(pod_cidrs);
+            plan.assignments.insert(name.clone(), claim(pod_cidrs));
         } else {
             waiting.push((name, node));
         }
@@ -72,8 +74,8 @@ pub fn plan(ipam: &Ipam, ledger: &Ledger, nodes: &[(Name, Node)]) -> Plan {
         .collect();
     for (name, node) in waiting {
         match free.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>() {
-            Some(blocks) if !blocks.is_empty() => {
-                plan.assignments.insert(name.clone(), Claim { uid: node.uid.clone(), blocks });
+            Some(pod_cidrs) if !pod_cidrs.is_empty() => {
+                plan.assignments.insert(name.clone(), Claim { uid: node.uid.clone(), pod_cidrs });
             }
             _ => plan.unserved.push(name.clone()),
         }
@@ -87,10 +89,10 @@ fn occupied_by(node: &Node) -> impl Iterator<Item = IpNet> {
     addresses.map(|address| IpNet::from(*address)).chain(node.pod_cidrs.iter().copied())
 }
 
-fn still_fit(ipam: &Ipam, blocks: &[IpNet], taken: &[IpNet]) -> bool {
-    blocks.len() == ipam.pool.len()
-        && blocks.iter().zip(&ipam.pool).all(|(block, pool)| pool.contains(block))
-        && !blocks.iter().any(|block| taken.iter().any(|range| overlap(block, range)))
+fn still_fit(ipam: &Ipam, pod_cidrs: &[IpNet], taken: &[IpNet]) -> bool {
+    pod_cidrs.len() == ipam.pool.len()
+        && pod_cidrs.iter().zip(&ipam.pool).all(|(block, pool)| pool.contains(block))
+        && !pod_cidrs.iter().any(|block| taken.iter().any(|range| overlap(block, range)))
 }
 
 /// Jumps over the sorted `taken` ranges, as an IPv6 pool has too many blocks to try each.
@@ -135,8 +137,8 @@ mod tests {
     }
 
     fn claims(entries: &[(&str, &str)]) -> Ledger {
-        let claim = |name: &str, blocks| Claim { uid: name.into(), blocks: ranges(blocks) };
-        entries.iter().map(|(name, blocks)| ((*name).into(), claim(name, blocks))).collect()
+        let claim = |name: &str, pod_cidrs| Claim { uid: name.into(), pod_cidrs: ranges(pod_cidrs) };
+        entries.iter().map(|(name, pod_cidrs)| ((*name).into(), claim(name, pod_cidrs))).collect()
     }
 
     #[test]

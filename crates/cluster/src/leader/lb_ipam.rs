@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bootlace_model::ingress::{self, ASSIGNED, Applicant, CONDITION, Condition, Edit, Reserved};
+use bootlace_model::lb_ipam::{self, ASSIGNED, Applicant, CONDITION, Condition, Edit, Reserved};
 use bootlace_model::objects::{Change, Name};
-use bootlace_model::report::Problem;
+use bootlace_model::report::{Problem, Subject};
 use bootlace_model::settings::Settings;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -13,7 +13,6 @@ use tokio::sync::mpsc;
 
 use super::ledger::Page;
 use super::{Duty, Holder};
-use crate::Subject;
 use crate::api::Api;
 use crate::convert::VersionedApplicant;
 use crate::link::{Failure, Request};
@@ -70,7 +69,7 @@ impl Duty for Ingress {
         reserved.extend(seen.reserved.values().flatten().cloned());
         let services: Vec<_> =
             seen.services.iter().map(|(name, known)| (name.clone(), known.service.clone())).collect();
-        let plan = ingress::plan(pools, &reserved, &page.claims, &services);
+        let plan = lb_ipam::plan(pools, &reserved, &page.claims, &services);
         page.swap(holder, &plan.ledger).await?;
         // One Service that cannot be patched must not keep the others waiting.
         let mut outcome = Ok(());

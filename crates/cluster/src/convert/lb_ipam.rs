@@ -1,6 +1,6 @@
 //! What the assignment of LoadBalancer addresses reads: Services, and all that they must keep clear of.
 
-use bootlace_model::ingress::{Applicant, CLASS, CONDITION, Condition, REQUEST_ANNOTATION, Reserved, Wish};
+use bootlace_model::lb_ipam::{Applicant, CLASS, CONDITION, Condition, REQUEST_ANNOTATION, Reserved, Wish};
 use bootlace_model::net::Family;
 use bootlace_model::objects::Name;
 use serde::Deserialize;

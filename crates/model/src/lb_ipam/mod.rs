@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::net::{Family, Span};
+use crate::node_ipam::after;
 use crate::objects::{Name, Node};
-use crate::pool::after;
+use crate::reason::Reason;
 use crate::report::Problem;
 
 /// The `loadBalancerClass` that names Bootlace. A Service without a class is served too.
@@ -247,7 +248,7 @@ impl<'a> Case<'a> {
         let wish = service.wish.as_ref().filter(|_| !is_served_elsewhere);
         let fault = (service.wish.is_some() && is_served_elsewhere).then(|| {
             Problem::new(
-                "ServedElsewhere",
+                Reason::ServedElsewhere,
                 "another controller has given this Service an address outside loadBalancer.pools",
                 "give each Service the loadBalancerClass of the controller that should serve it",
             )
@@ -278,7 +279,7 @@ impl<'a> Case<'a> {
             match stock.objection(address, self.name) {
                 None => self.given.push(address),
                 Some(why) if self.service.shown.contains(&address) => self.withdrawals.push(Problem::new(
-                    "AddressWithdrawn",
+                    Reason::AddressWithdrawn,
                     format!("{address} was taken back, because it is {why}"),
                     "point the Service's clients at its new address",
                 )),
@@ -300,7 +301,7 @@ impl<'a> Case<'a> {
             let fix = format!(
                 "give one address a family in spec.loadBalancerIP or the annotation {REQUEST_ANNOTATION}"
             );
-            return self.faults.push(Problem::new("BadRequest", flaw, fix));
+            return self.faults.push(Problem::new(Reason::BadRequest, flaw, fix));
         }
         for &address in &wish.requested {
             if self.given.contains(&address) {
@@ -311,7 +312,7 @@ impl<'a> Case<'a> {
             {
                 let message = format!("the requested address {address} is {why}");
                 self.faults.push(Problem::new(
-                    "AddressUnavailable",
+                    Reason::AddressUnavailable,
                     message,
                     "ask for a free address of the pools",
                 ));
@@ -341,13 +342,13 @@ impl<'a> Case<'a> {
         // Anyone may write externalIPs, so they never cost a Service its address.
         self.faults.extend(self.given.iter().filter_map(|address| {
             let message = format!("{address} is also {}", stock.squatter(*address, self.name)?);
-            Some(Problem::new("AddressConflict", message, "take the address off that Service"))
+            Some(Problem::new(Reason::AddressConflict, message, "take the address off that Service"))
         }));
     }
 
     fn into_edit(self) -> Option<Edit> {
         let condition = self.service.wish.as_ref().map(|_| match self.faults.first() {
-            Some(fault) => Condition { reason: fault.reason.clone(), message: fault.to_string() },
+            Some(fault) => Condition { reason: fault.reason.to_string(), message: fault.to_string() },
             None => Condition { reason: ASSIGNED.into(), message: "from loadBalancer.pools".into() },
         });
         let addresses = (self.wish.is_some() && self.given != self.service.shown).then_some(self.given);
@@ -381,7 +382,7 @@ fn exhaustion(family: Family, stock: &Stock) -> Problem {
         stock.reserved.iter().find(|reserved| family.has(reserved.range.addr()) && reserved.matters(&pools));
     let overlap = overlap.map(|Reserved { what, .. }| format!("; the pools include what is {what}"));
     Problem::new(
-        "PoolExhausted",
+        Reason::PoolExhausted,
         format!("loadBalancer.pools has no free {family} address{}", overlap.unwrap_or_default()),
         "add addresses to loadBalancer.pools, or delete a LoadBalancer Service",
     )

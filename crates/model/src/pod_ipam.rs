@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::network::router_address;
+use crate::network::gateway_ip;
 
 /// How long a freed address rests at least, so that other nodes hear of its old pod's end first.
 const REST_SECONDS: u64 = 5;
@@ -41,7 +41,7 @@ impl Freed {
 
     /// An address that was never used, else the one that has rested longest.
     pub fn pick(&self, block: &IpNet, now: u64, taken: impl Fn(IpAddr) -> bool) -> Result<IpAddr, Shortage> {
-        let router = router_address(block);
+        let router = gateway_ip(block);
         let freed: HashSet<_> = self.0.iter().map(|(address, _)| *address).collect();
         let mut fresh = block.hosts().filter(|address| *address > router && !freed.contains(address));
         if let Some(address) = fresh.find(|address| !taken(*address)) {

@@ -1,7 +1,7 @@
 //! Gives pod blocks from `ipam.pool` to nodes that have none.
 
+use bootlace_model::node_ipam;
 use bootlace_model::objects::{Change, Node};
-use bootlace_model::pool;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Settings;
 use serde_json::json;
@@ -33,15 +33,15 @@ impl Duty for Blocks {
         let ipam = &holder.settings.ipam;
         let page = Page::read(holder, "pod-blocks.json").await?;
         let nodes = holder.list(Collection::nodes()).await?;
-        let plan = pool::plan(ipam, &page.claims, &nodes);
+        let plan = node_ipam::plan(ipam, &page.claims, &nodes);
         page.swap(holder, &plan.ledger).await?;
         // One Node that cannot be patched must not keep the others waiting.
         let mut outcome = Ok(());
         for (node, claim) in &plan.assignments {
-            let spec = json!({"podCIDR": claim.blocks.first(), "podCIDRs": claim.blocks});
+            let spec = json!({"podCIDR": claim.pod_cidrs.first(), "podCIDRs": claim.pod_cidrs});
             let patch = json!({"metadata": {"uid": claim.uid}, "spec": spec});
             match holder.api.call(Request::merge(format!("/api/v1/nodes/{node}"), &patch)).await {
-                Ok(_) => tracing::info!("gave node {node} the pod blocks {:?}", claim.blocks),
+                Ok(_) => tracing::info!("gave node {node} the pod blocks {:?}", claim.pod_cidrs),
                 Err(failure) => outcome = outcome.and(Err(failure)),
             }
         }
