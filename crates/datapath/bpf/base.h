@@ -75,7 +75,7 @@ INLINE bool has_ports(__u8 protocol) {
     return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;
 }
 
-INLINE bool is_connection(__u8 protocol) {
+INLINE bool is_connection_oriented(__u8 protocol) {
     return protocol == IPPROTO_TCP || protocol == IPPROTO_SCTP;
 }
 

@@ -3,27 +3,28 @@
 // others in both directions, whatever has become of that device, its routes or the agent.
 #pragma once
 
-#include "report.h"
+#include "events.h"
 
 #define VLAN_ID_BITS 0x0fff
 
 // Set when the programs are loaded.
 const volatile bool encrypts;
 
-struct ends {
+struct address_pair {
     struct address source;
     struct address destination;
 };
 
 // Reads no further than the addresses, so that a packet cannot escape by being malformed beyond them.
-INLINE bool read_ends(struct __sk_buff *skb, __u32 link_header, struct ends *ends) {
+INLINE bool read_addresses(struct __sk_buff *skb, __u32 link_header, struct address_pair *addresses) {
     if (skb->protocol == bpf_htons(ETH_P_IPV6))
-        return !bpf_skb_load_bytes(skb, link_header + offsetof(struct ipv6hdr, saddr), ends, sizeof *ends);
+        return !bpf_skb_load_bytes(skb, link_header + offsetof(struct ipv6hdr, saddr), addresses,
+                                   sizeof *addresses);
     __be32 ipv4[2];
     if (skb->protocol != bpf_htons(ETH_P_IP) ||
         bpf_skb_load_bytes(skb, link_header + offsetof(struct iphdr, saddr), ipv4, sizeof ipv4))
         return false;
-    *ends = (struct ends){mapped(ipv4[0]), mapped(ipv4[1])};
+    *addresses = (struct address_pair){mapped(ipv4[0]), mapped(ipv4[1])};
     return true;
 }
 
@@ -33,12 +34,12 @@ INLINE bool is_on_a_vlan(const struct __sk_buff *skb) {
 }
 
 // Both are global, so that the verifier checks them apart from their callers.
-__noinline int objection_to_leaving(struct __sk_buff *skb, __u32 link_header) {
-    struct ends ends;
-    if (is_on_a_vlan(skb) || !read_ends(skb, link_header, &ends))
+__noinline int check_egress_cleartext(struct __sk_buff *skb, __u32 link_header) {
+    struct address_pair addresses;
+    if (is_on_a_vlan(skb) || !read_addresses(skb, link_header, &addresses))
         return DROP_NONE;
-    switch (kind_of(&ends.destination)) {
-    case RANGE_PEER_BLOCK:
+    switch (kind_of(&addresses.destination)) {
+    case RANGE_PEER_PODS:
         return DROP_CLEARTEXT;
     case RANGE_KEYLESS:
         return DROP_NO_KEY;
@@ -49,26 +50,33 @@ __noinline int objection_to_leaving(struct __sk_buff *skb, __u32 link_header) {
     }
 }
 
-__noinline int objection_to_arriving(struct __sk_buff *skb, __u32 link_header) {
-    struct ends ends;
+__noinline int check_ingress_cleartext(struct __sk_buff *skb, __u32 link_header) {
+    struct address_pair addresses;
     if (is_on_a_vlan(skb) || skb->pkt_type == PACKET_OTHERHOST)
         return DROP_NONE;
     // The kernel would strip further tags of 0, and take what is inside without showing it to us.
     if (skb->protocol == bpf_htons(ETH_P_8021Q) || skb->protocol == bpf_htons(ETH_P_8021AD))
         return DROP_CLEARTEXT;
-    if (!read_ends(skb, link_header, &ends))
+    if (!read_addresses(skb, link_header, &addresses))
         return DROP_NONE;
-    const enum range_kind kind = kind_of(&ends.source);
-    const bool claims_pod = kind == RANGE_PEER_BLOCK || kind == RANGE_LOCAL_BLOCK || kind == RANGE_KEYLESS;
+    const enum range_kind kind = kind_of(&addresses.source);
+    const bool claims_pod = kind == RANGE_PEER_PODS || kind == RANGE_LOCAL_PODS || kind == RANGE_KEYLESS;
     // A peer that has not heard of this node yet takes our pods for outsiders, and masquerades.
-    return claims_pod || (kind == RANGE_PEER && kind_of(&ends.destination) == RANGE_LOCAL_BLOCK)
+    return claims_pod || (kind == RANGE_PEER && kind_of(&addresses.destination) == RANGE_LOCAL_PODS)
                ? DROP_CLEARTEXT
                : DROP_NONE;
 }
 
-// PASS, unless there is an objection.
-INLINE int heed(struct __sk_buff *skb, __u32 link_header, enum drop_reason objection) {
-    if (!objection)
+INLINE int pass_or_drop(struct __sk_buff *skb, __u32 link_header, enum drop_reason reason) {
+    if (!reason)
         return PASS;
-    return read_packet(skb, link_header) ? drop(skb, objection) : drop_unread(objection);
+    return parse_packet(skb, link_header) ? drop(skb, reason) : drop_unparsed(reason);
+}
+
+INLINE int drop_ingress_cleartext(struct __sk_buff *skb, __u32 link_header) {
+    return pass_or_drop(skb, link_header, check_ingress_cleartext(skb, link_header));
+}
+
+INLINE int drop_egress_cleartext(struct __sk_buff *skb, __u32 link_header) {
+    return pass_or_drop(skb, link_header, check_egress_cleartext(skb, link_header));
 }

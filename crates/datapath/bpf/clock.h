@@ -4,23 +4,23 @@
 
 #include "maps.h"
 
-#define MEMO_SLOT_BITS 8
-#define MEMO_SLOTS     (1 << MEMO_SLOT_BITS)
+#define CACHE_SLOT_BITS 8
+#define CACHE_SLOTS     (1 << CACHE_SLOT_BITS)
 
-struct moment {
+struct coarse_time {
     // What a CPU remembers for one tick serves a busy pod, and need not be told of any change.
     __u64 tick;
     __u32 seconds;
 };
 
-SCRATCH(last_moment, struct moment);
+SCRATCH(cached_time, struct coarse_time);
 
-INLINE struct moment this_moment(void) {
+INLINE struct coarse_time coarse_now(void) {
     const __u64 tick = bpf_jiffies64();
-    struct moment *last = only_entry(&last_moment);
+    struct coarse_time *last = lookup_singleton(&cached_time);
     if (!last)
-        return (struct moment){};
+        return (struct coarse_time){};
     if (last->tick != tick)
-        *last = (struct moment){.tick = tick, .seconds = now_seconds()};
+        *last = (struct coarse_time){.tick = tick, .seconds = now_seconds()};
     return *last;
 }

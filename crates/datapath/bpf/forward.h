@@ -2,9 +2,9 @@
 // The ways out of a hook: into a pod, into the tunnel, out of a device, or to the host's stack.
 #pragma once
 
-#include "report.h"
+#include "events.h"
+#include "next_hop.h"
 #include "rewrite.h"
-#include "way.h"
 
 #define TUNNEL_VNI 1
 #define TUNNEL_TTL 64
@@ -17,11 +17,11 @@ INLINE void set_mark(struct __sk_buff *skb, __u32 mark) {
 
 // A client whom no node would serve should hear of it at once: its packet passes on, marked for netfilter to
 // refuse. Where another node could serve it, silence lets a load balancer send the retry there.
-INLINE int turn_away(struct __sk_buff *skb, enum drop_reason reason) {
+INLINE int drop_or_reject(struct __sk_buff *skb, enum drop_reason reason) {
     const int verdict = drop(skb, reason);
     if (reason != DROP_NO_BACKEND && reason != DROP_UNDEFINED_PORT)
         return verdict;
-    set_mark(skb, MARK_REFUSE);
+    set_mark(skb, MARK_REJECT);
     return PASS;
 }
 
@@ -31,14 +31,14 @@ INLINE long ensure_link_header(struct __sk_buff *skb, const struct packet *p) {
 }
 
 // Addresses the frame to a device of ours.
-INLINE long address_to_gateway(struct __sk_buff *skb, const struct packet *p) {
+INLINE long set_gateway_mac(struct __sk_buff *skb, const struct packet *p) {
     struct ethhdr frame = {.h_proto = skb->protocol};
     __builtin_memset(&frame, GATEWAY_MAC_BYTE, 2 * ETH_ALEN);
     frame.h_source[0] = 0x02; // VXLAN takes a frame from its own address for a loop.
     return ensure_link_header(skb, p) || bpf_skb_store_bytes(skb, 0, &frame, sizeof frame, 0);
 }
 
-INLINE long address_to_pod(struct __sk_buff *skb, const struct packet *p, const struct pod *pod) {
+INLINE long set_pod_mac(struct __sk_buff *skb, const struct packet *p, const struct pod *pod) {
     struct ethhdr *frame = ensure_link_header(skb, p) ? NULL : writable(skb, 0, sizeof *frame);
     if (!frame)
         return -1;
@@ -50,7 +50,7 @@ INLINE long address_to_pod(struct __sk_buff *skb, const struct packet *p, const 
 
 // Hands the packet to the stack as if it had arrived on `lace_host`, where any source is acceptable.
 INLINE int inject_into_host(struct __sk_buff *skb, const struct packet *p, const struct node *node) {
-    if (address_to_gateway(skb, p))
+    if (set_gateway_mac(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
     return bpf_redirect(node->host_ifindex, BPF_F_INGRESS);
 }
@@ -78,14 +78,14 @@ INLINE long get_tunnel_peer(struct __sk_buff *skb, struct address *peer) {
 }
 
 // Only for ingress hooks: `bpf_redirect_peer` works from no other.
-INLINE int take_shortcut(struct __sk_buff *skb, struct packet *p, struct next_hop *hop) {
+INLINE int redirect_to_next_hop(struct __sk_buff *skb, struct packet *p, struct next_hop *hop) {
     if (decrement_ttl(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
-    if (hop->way == WAY_POD)
-        return address_to_pod(skb, p, &hop->pod) ? drop(skb, DROP_REWRITE_FAILED)
-                                                 : bpf_redirect_peer(hop->pod.ifindex, 0);
+    if (hop->kind == HOP_POD)
+        return set_pod_mac(skb, p, &hop->pod) ? drop(skb, DROP_REWRITE_FAILED)
+                                              : bpf_redirect_peer(hop->pod.ifindex, 0);
     set_mark(skb, MARK_SEEN);
-    if (hop->way == WAY_TUNNEL)
+    if (hop->kind == HOP_TUNNEL)
         return bpf_redirect(hop->ifindex, 0);
     // Unlike the MAC address that the lookup returns, this keeps the neighbour entry fresh.
     return bpf_redirect_neigh(hop->ifindex, &hop->neighbour, sizeof hop->neighbour, 0);

@@ -2,46 +2,46 @@
 // Every program, named for where it is attached. Each checks what only its device can know, and then
 // shares the work with the others: see arrive.h and depart.h.
 
-#include "arrive.h"
-#include "depart.h"
-#include "neighbour.h"
-#include "sender.h"
-#include "socket.h"
+#include "antispoof.h"
+#include "egress.h"
+#include "ingress.h"
+#include "l2_responder.h"
+#include "socket_lb.h"
 
 #define ICMPV6_PACKET_TOO_BIG 2
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";
 
 // A kernel announces itself to each link. That is noise, not a drop worth counting.
-INLINE bool is_link_chatter(const struct packet *p) {
+INLINE bool is_link_local_multicast(const struct packet *p) {
     return p->ipv6 && bpf_ntohl(p->tuple.destination.words[0]) >> 16 == 0xff02;
 }
 
 // Ingress of a pod's veth, on the host's side.
 SEC("classifier") int from_pod(struct __sk_buff *skb) {
     const struct node *node = find_node();
-    struct packet *p = read_packet(skb, ETH_HLEN);
+    struct packet *p = parse_packet(skb, ETH_HLEN);
     // Neighbour entries are permanent on both sides, so a pod has no need of ARP or NDP.
     if (!node || !p)
         return drop(skb, DROP_MALFORMED);
-    if (is_link_chatter(p))
+    if (is_link_local_multicast(p))
         return TC_ACT_SHOT;
-    if (!device_owns(skb->ifindex, &p->sender) || !same_address(&p->sender, &p->tuple.source))
+    if (!device_owns_address(skb->ifindex, &p->sender) || !same_address(&p->sender, &p->tuple.source))
         return drop(skb, DROP_SPOOFED_SOURCE);
-    return arrive(skb, p, node, FROM_POD);
+    return handle_ingress(skb, p, node, FROM_POD);
 }
 
 // Ingress of the VXLAN device.
 SEC("classifier") int from_tunnel(struct __sk_buff *skb) {
     const struct node *node = find_node();
-    struct packet *p = read_packet(skb, ETH_HLEN);
+    struct packet *p = parse_packet(skb, ETH_HLEN);
     struct address outer;
     if (!node || !p || get_tunnel_peer(skb, &outer))
         return drop(skb, DROP_MALFORMED);
 
     // A peer may send from any of its addresses, and only on behalf of what it owns.
     const struct range *inner = find_range(&p->sender);
-    if (!inner || (inner->kind != RANGE_PEER_BLOCK && inner->kind != RANGE_PEER))
+    if (!inner || (inner->kind != RANGE_PEER_PODS && inner->kind != RANGE_PEER))
         return drop(skb, DROP_FOREIGN_TUNNEL);
     // A peer that encrypts has no VXLAN, and so does not keep its pods from forging it.
     if (inner->source_nat == SOURCE_NAT_ALWAYS || inner->path == PATH_WIREGUARD)
@@ -51,24 +51,24 @@ SEC("classifier") int from_tunnel(struct __sk_buff *skb) {
         if (!peer || peer->kind != RANGE_PEER || !same_address(&peer->owner, &inner->owner))
             return drop(skb, DROP_FOREIGN_TUNNEL);
     }
-    return arrive(skb, p, node, FROM_TUNNEL);
+    return handle_ingress(skb, p, node, FROM_TUNNEL);
 }
 
 // Ingress of the WireGuard device, which has checked that the source is in its sender's blocks.
 SEC("classifier") int from_wireguard(struct __sk_buff *skb) {
     const struct node *node = find_node();
-    struct packet *p = read_packet(skb, 0);
+    struct packet *p = parse_packet(skb, 0);
     if (!node || !p)
         return drop(skb, DROP_MALFORMED);
     // The device's peers change a moment after the ranges do.
-    if (kind_of(&p->sender) != RANGE_PEER_BLOCK)
+    if (kind_of(&p->sender) != RANGE_PEER_PODS)
         return drop(skb, DROP_FOREIGN_TUNNEL);
-    return arrive(skb, p, node, FROM_TUNNEL);
+    return handle_ingress(skb, p, node, FROM_TUNNEL);
 }
 
 // A peer says "packet too big" when a datagram for its address does not fit the pod behind it. The kernel
 // would hold the tunnel's packets for that address to the same size, and over IPv6 it drops what exceeds it.
-INLINE bool would_shrink_tunnel(struct __sk_buff *skb, const struct packet *p, const struct node *node) {
+INLINE bool would_lower_tunnel_mtu(struct __sk_buff *skb, const struct packet *p, const struct node *node) {
     __u8 type;
     if (!p->ipv6 || !is_icmp_error(p) || !node->tunnel_port ||
         bpf_skb_load_bytes(skb, p->ip.payload_offset, &type, sizeof type) || type != ICMPV6_PACKET_TOO_BIG)
@@ -77,128 +77,127 @@ INLINE bool would_shrink_tunnel(struct __sk_buff *skb, const struct packet *p, c
     return peer && peer->kind == RANGE_PEER && same_address(&peer->owner, &p->tuple.source);
 }
 
-INLINE int arrive_from_uplink(struct __sk_buff *skb, __u32 link_header) {
-    if (encrypts && heed(skb, link_header, objection_to_arriving(skb, link_header)) != PASS)
+INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header) {
+    if (encrypts && drop_ingress_cleartext(skb, link_header) != PASS)
         return TC_ACT_SHOT;
     const struct node *node = find_node();
-    struct packet *p = read_packet(skb, link_header);
+    struct packet *p = parse_packet(skb, link_header);
     if (!node || skb->pkt_type != PACKET_HOST || !p)
         return PASS;
     if (is_for_tunnel_port(&p->tuple, node) && kind_of(&p->sender) == RANGE_PEER)
         return PASS;
-    if (would_shrink_tunnel(skb, p, node))
+    if (would_lower_tunnel_mtu(skb, p, node))
         return drop(skb, DROP_TUNNEL_MTU);
-    return arrive(skb, p, node, FROM_UPLINK);
+    return handle_ingress(skb, p, node, FROM_UPLINK);
 }
 
 // Ingress of each device that holds one of the node's addresses.
 SEC("classifier") int from_uplink(struct __sk_buff *skb) {
-    const int verdict = answer_neighbour(skb);
-    return verdict == PASS ? arrive_from_uplink(skb, ETH_HLEN) : verdict;
+    const int verdict = l2_respond(skb);
+    return verdict == PASS ? uplink_ingress(skb, ETH_HLEN) : verdict;
 }
 
 // The same for devices without a link header, such as WireGuard and TUN.
 SEC("classifier") int from_ip_uplink(struct __sk_buff *skb) {
-    return arrive_from_uplink(skb, 0);
+    return uplink_ingress(skb, 0);
 }
 
-INLINE int depart_unless_seen(struct __sk_buff *skb, __u32 link_header) {
+INLINE int egress_unless_seen(struct __sk_buff *skb, __u32 link_header) {
     const struct node *node = find_node();
     if (!node || is_seen(skb, node))
         return PASS;
-    struct packet *p = read_packet(skb, link_header);
+    struct packet *p = parse_packet(skb, link_header);
     if (!p || is_loopback(&p->tuple.destination))
         return PASS;
-    return depart(skb, p, node, TO_UPLINK);
+    return handle_egress(skb, p, node, TO_UPLINK);
 }
 
 // The guard comes last, to see the destination that the packet leaves with.
-INLINE int depart_to_uplink(struct __sk_buff *skb, __u32 link_header) {
-    const int verdict = depart_unless_seen(skb, link_header);
-    return encrypts && verdict == PASS ? heed(skb, link_header, objection_to_leaving(skb, link_header))
-                                       : verdict;
+INLINE int uplink_egress(struct __sk_buff *skb, __u32 link_header) {
+    const int verdict = egress_unless_seen(skb, link_header);
+    return encrypts && verdict == PASS ? drop_egress_cleartext(skb, link_header) : verdict;
 }
 
 // Netfilter can send a packet on to another pod than the one for which it was judged.
-INLINE bool goes_where_it_was_admitted(const struct packet *p) {
+INLINE bool destination_was_admitted(const struct packet *p) {
     const struct tuple reply_key = reversed(&p->tuple);
-    return p->ip.piece == LATER_FRAGMENT || lookup_flow(&reply_key);
+    return p->ip.fragment == LATER_FRAGMENT || ct_lookup(&reply_key);
 }
 
 // Egress of a pod's veth, on the host's side. Shortcuts into the pod do not pass here.
 SEC("classifier") int to_pod(struct __sk_buff *skb) {
     const struct node *node = find_node();
-    struct packet *p = read_packet(skb, ETH_HLEN);
+    struct packet *p = parse_packet(skb, ETH_HLEN);
     // What cannot be read cannot be judged, and only the host is above judgement.
     if (!node || !p)
         return skb->sk && !skb->ingress_ifindex ? PASS : drop(skb, DROP_MALFORMED);
-    if (is_link_chatter(p) || (skb->mark & MARK_SEEN && goes_where_it_was_admitted(p)))
+    if (is_link_local_multicast(p) || (skb->mark & MARK_SEEN && destination_was_admitted(p)))
         return PASS;
-    return depart(skb, p, node, TO_POD);
+    return handle_egress(skb, p, node, TO_POD);
 }
 
 // Egress of the uplinks and of `lo`.
 SEC("classifier") int to_uplink(struct __sk_buff *skb) {
-    return depart_to_uplink(skb, ETH_HLEN);
+    return uplink_egress(skb, ETH_HLEN);
 }
 
 SEC("classifier") int to_ip_uplink(struct __sk_buff *skb) {
-    return depart_to_uplink(skb, 0);
+    return uplink_egress(skb, 0);
 }
 
 // Egress of the VXLAN device.
 SEC("classifier") int to_tunnel(struct __sk_buff *skb) {
     const struct node *node = find_node();
-    struct packet *p = read_packet(skb, ETH_HLEN);
+    struct packet *p = parse_packet(skb, ETH_HLEN);
     if (!node || !p)
         return drop(skb, DROP_MALFORMED);
-    if (is_link_chatter(p))
+    if (is_link_local_multicast(p))
         return TC_ACT_SHOT;
     if (!is_seen(skb, node)) {
-        int verdict = depart(skb, p, node, TO_TUNNEL);
+        int verdict = handle_egress(skb, p, node, TO_TUNNEL);
         if (verdict != PASS)
             return verdict;
     }
     const struct range *range = find_range(&p->tuple.destination);
-    if (!range || range->kind != RANGE_PEER_BLOCK)
+    if (!range || range->kind != RANGE_PEER_PODS)
         return drop(skb, DROP_NO_ROUTE);
     if (range->path == PATH_WIREGUARD)
         return drop(skb, DROP_CLEARTEXT);
     // The outer packet inherits the mark, and must not be masqueraded for the inner one's sake.
     set_mark(skb, MARK_SEEN);
-    return address_to_gateway(skb, p) || set_tunnel_peer(skb, &range->owner) ? drop(skb, DROP_REWRITE_FAILED)
-                                                                             : PASS;
+    return set_gateway_mac(skb, p) || set_tunnel_peer(skb, &range->owner) ? drop(skb, DROP_REWRITE_FAILED)
+                                                                          : PASS;
 }
 
 // Egress of the WireGuard device, which finds the peer by itself.
 SEC("classifier") int to_wireguard(struct __sk_buff *skb) {
     const struct node *node = find_node();
-    struct packet *p = read_packet(skb, 0);
+    struct packet *p = parse_packet(skb, 0);
     if (!node || !p)
         return drop(skb, DROP_MALFORMED);
-    if (is_link_chatter(p))
+    if (is_link_local_multicast(p))
         return TC_ACT_SHOT;
     const enum range_kind kind = kind_of(&p->tuple.destination);
-    if (kind != RANGE_PEER_BLOCK)
+    if (kind != RANGE_PEER_PODS)
         return drop(skb, kind == RANGE_KEYLESS ? DROP_NO_KEY : DROP_NO_ROUTE);
-    return is_seen(skb, node) ? PASS : depart(skb, p, node, TO_TUNNEL);
+    return is_seen(skb, node) ? PASS : handle_egress(skb, p, node, TO_TUNNEL);
 }
 
 // With encryption on: any other device, which a route or a rule could send pods' traffic through.
 SEC("classifier") int from_other(struct __sk_buff *skb) {
-    return heed(skb, ETH_HLEN, objection_to_arriving(skb, ETH_HLEN));
+    return drop_ingress_cleartext(skb, ETH_HLEN);
 }
 
 SEC("classifier") int to_other(struct __sk_buff *skb) {
-    return heed(skb, ETH_HLEN, objection_to_leaving(skb, ETH_HLEN));
+    return drop_egress_cleartext(skb, ETH_HLEN);
 }
 
 SEC("classifier") int from_ip_other(struct __sk_buff *skb) {
-    return heed(skb, 0, objection_to_arriving(skb, 0));
+    return drop_ingress_cleartext(skb, 0);
 }
 
 SEC("classifier") int to_ip_other(struct __sk_buff *skb) {
-    return heed(skb, 0, objection_to_leaving(skb, 0));
+    return drop_egress_cleartext(skb, 0);
 }
 
 // At the root of the host's cgroups.
@@ -211,9 +210,9 @@ SEC("cgroup/connect6") int connect6(struct bpf_sock_addr *ctx) {
 }
 
 SEC("cgroup/getpeername4") int getpeername4(struct bpf_sock_addr *ctx) {
-    return report_dialled_peer(ctx, false);
+    return translate_getpeername(ctx, false);
 }
 
 SEC("cgroup/getpeername6") int getpeername6(struct bpf_sock_addr *ctx) {
-    return report_dialled_peer(ctx, true);
+    return translate_getpeername(ctx, true);
 }

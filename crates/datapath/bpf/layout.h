@@ -16,9 +16,9 @@ typedef unsigned long long __u64;
 // Translated and tracked on its way in, so the hook on its way out has nothing to do.
 #define MARK_SEEN 0x0080
 // Requests to the nftables table. All but the first include MARK_SEEN.
-#define MARK_MASQUERADE  0x1000
-#define MARK_REFUSE      0x00c0
-#define MARK_FROM_ROUTER 0x10c0
+#define MARK_MASQUERADE      0x1000
+#define MARK_REJECT          0x00c0
+#define MARK_SNAT_TO_GATEWAY 0x10c0
 
 // The kernel's source NAT takes ports from here up and ours stay below, so the two never collide.
 #define FIRST_KERNEL_NAT_PORT 32768
@@ -39,7 +39,7 @@ struct address {
 // The one entry of `this_node`.
 struct node {
     // The node's own address in its pod block, for IPv4 and for IPv6.
-    struct address router[2];
+    struct address gateway_ip[2];
     // Where peers reach it, likewise.
     struct address underlay[2];
     __u64 host_netns;
@@ -79,9 +79,9 @@ struct range_key {
 enum range_kind {
     RANGE_OUTSIDE,
     RANGE_HOST,
-    RANGE_LOCAL_BLOCK,
+    RANGE_LOCAL_PODS,
     RANGE_PEER,
-    RANGE_PEER_BLOCK,
+    RANGE_PEER_PODS,
     // With encryption on: pods' addresses for which no key is known.
     RANGE_KEYLESS,
     // With encryption on: the Service range, whose traffic is for pods even if no Service is known.
@@ -186,7 +186,7 @@ struct affinity {
 };
 
 // What a TCP socket asked for, and what it got.
-struct dialled {
+struct socket_nat {
     struct backend frontend;
     struct backend backend;
 };
@@ -200,38 +200,38 @@ struct tuple {
     __u8 pad[3];
 } __attribute__((aligned(8))); // So that it is copied in half as many steps.
 
-#define FLOW_REPLY    0x01
-#define FLOW_SERVICE  0x02
-#define FLOW_REWRITES 0x04
+#define CT_REPLY   0x01
+#define CT_SERVICE 0x02
+#define CT_NAT     0x04
 // The first packet met a hook and then crossed the host's stack. Replies are rewritten after they cross it.
-#define FLOW_VIA_STACK 0x08
+#define CT_VIA_STACK 0x08
 // The first packet came out of the host's stack. Replies are rewritten before they enter it.
-#define FLOW_FROM_STACK 0x10
+#define CT_FROM_STACK 0x10
 // A socket of this node opened it.
-#define FLOW_FROM_HOST 0x20
+#define CT_FROM_HOST 0x20
 // A pod of this node at either end is isolated.
-#define FLOW_GUARDED 0x40
+#define CT_ISOLATED 0x40
 // Policy denies it, and audit mode has reported that.
-#define FLOW_AUDITED 0x80
+#define CT_AUDITED 0x80
 
 // A socket of another node opened it, from that node's gateway IP.
-#define TRAIT_FROM_PEER_HOST 0x01
+#define CT_EXT_FROM_PEER_HOST 0x01
 // One of its packets has come out of the tunnel, so all others go there.
-#define TRAIT_TUNNELLED 0x02
+#define CT_EXT_TUNNELLED 0x02
 // It was picked up midway, or an end has changed hands. Either end may be the client, so policy must allow
 // both.
-#define TRAIT_MIDSTREAM 0x04
+#define CT_EXT_MIDSTREAM 0x04
 // Both ends have shown that they take part, which a forged source cannot.
-#define TRAIT_ESTABLISHED 0x08
+#define CT_EXT_ESTABLISHED 0x08
 // It is tracked only to keep it on one path, and is not reported.
-#define TRAIT_PATH_ONLY 0x10
+#define CT_EXT_PATH_ONLY 0x10
 
 // In seconds. A flow that lasts longer is an established connection.
-#define LIFETIME_DATAGRAMS 180
+#define CT_TIMEOUT_DATAGRAM 180
 
 // The parts of the connection table. See quota.h.
 enum pool {
-    POOL_SPILLED,
+    POOL_OVERFLOW,
     POOL_SHORT_LIVED,
     POOL_CONNECTIONS,
 };
@@ -245,34 +245,34 @@ struct account {
     __u32 connections;
 };
 
-enum flow_state {
-    FLOW_OPEN,
+enum ct_state {
+    CT_STATE_OPEN,
     // Open, and older than a change to Services or policy.
-    FLOW_REVIEWED,
+    CT_STATE_REVALIDATED,
     // This direction has sent its FIN.
-    FLOW_HALF_CLOSED,
-    FLOW_CLOSED,
+    CT_STATE_HALF_CLOSED,
+    CT_STATE_CLOSED,
 };
 
 // No release may outgrow this, or a rollback could not write to its table.
-#define LARGEST_FLOW 256
+#define MAX_CT_ENTRY_SIZE 256
 
 // One direction of a connection. Its key is the tuple that packets arrive with. The other direction's key
 // is `rewritten`, reversed.
-struct flow {
-    struct tuple rewritten;
+struct ct_entry {
+    struct tuple translated;
     // Seconds of CLOCK_MONOTONIC.
-    __u32 seen_at;
-    __u32 lifetime;
+    __u32 last_seen;
+    __u32 timeout;
     __u32 generation;
     __u16 mark;
     __u8 flags;
     __u8 state;
     // Of the SYN-ACK, in the entry for the replies.
-    __u32 first_sequence;
+    __u32 syn_ack_sequence;
     __u16 account;
     __u8 pool;
-    __u8 traits;
+    __u8 ext_flags;
 #ifdef LAYOUT_DRILL
     __u32 added_by_the_next_release[2];
 #endif
@@ -312,7 +312,7 @@ struct subject {
 
 #define ANY_IDENTITY 0
 
-struct grant_key {
+struct policy_key {
     __u32 prefix_length;
     __u32 bank;
     __u32 rule_set;
@@ -350,7 +350,7 @@ struct event {
     // In the packet's direction, between the client and the backend.
     struct tuple tuple;
     // The Service that the client asked for. Port 0 if there is none, or this node cannot tell.
-    struct backend dialled;
+    struct backend frontend;
     __u8 kind;
     __u8 reason;
     __u8 flags;

@@ -39,35 +39,35 @@ MAP(announcements, HASH, struct announcement_key, struct mac, BPF_F_NO_PREALLOC)
 MAP(policy_state, ARRAY, __u32, struct policy_state, 0);
 MAP(policy_subjects, LPM_TRIE, struct policy_address_key, struct subject, BPF_F_NO_PREALLOC);
 MAP(policy_identities, LPM_TRIE, struct policy_address_key, __u32, BPF_F_NO_PREALLOC);
-MAP(policy_grants, LPM_TRIE, struct grant_key, __u8, BPF_F_NO_PREALLOC);
+MAP(policy_allowed, LPM_TRIE, struct policy_key, __u8, BPF_F_NO_PREALLOC);
 // Only for the agent's next run: which Pod held each address. A trie takes no memory while it is empty.
-MAP(holders, LPM_TRIE, struct range_key, __u64, BPF_F_NO_PREALLOC);
+MAP(address_owners, LPM_TRIE, struct range_key, __u64, BPF_F_NO_PREALLOC);
 
 // Written by the programs.
 // The second at which traffic last went natively to a peer. The agent probes only those paths fast.
 MAP(busy_peers, LRU_HASH, struct address, __u32, 0);
 // The agent enters each probe's token, and the probe's answer sets the value.
 MAP(probes, LRU_HASH, __u32, __u32, 0);
-MAP(flows, HASH, struct tuple, struct flow, BPF_F_NO_PREALLOC);
-MAP(spilled_flows, LRU_HASH, struct tuple, struct flow, 0);
+MAP(conntrack, HASH, struct tuple, struct ct_entry, BPF_F_NO_PREALLOC);
+MAP(conntrack_overflow, LRU_HASH, struct tuple, struct ct_entry, 0);
 MAP(accounts, ARRAY, __u32, struct account, 0);
 MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 0);
 // Keyed by a datagram's addresses, with its identification in place of the ports.
 MAP(fragments, LRU_HASH, struct tuple, struct fragment_ports, 0);
-MAP(dialled, SK_STORAGE, int, struct dialled, BPF_F_NO_PREALLOC);
+MAP(socket_nat, SK_STORAGE, int, struct socket_nat, BPF_F_NO_PREALLOC);
 MAP(drops, ARRAY, __u32, __u64, 0);
 MAP(tallies, ARRAY, __u32, __u64, 0);
 struct {
     __uint(type, BPF_MAP_TYPE_RINGBUF);
 } events SEC(".maps");
 
-INLINE void *only_entry(void *array) {
+INLINE void *lookup_singleton(void *array) {
     __u32 only = 0;
     return bpf_map_lookup_elem(array, &only);
 }
 
 INLINE const struct node *find_node(void) {
-    return only_entry(&this_node);
+    return lookup_singleton(&this_node);
 }
 
 INLINE const struct pod *find_pod(const struct address *address) {
@@ -79,7 +79,7 @@ INLINE const struct gateway *find_gateway(const struct address *address) {
 }
 
 INLINE bool is_own_gateway(const struct node *node, const struct address *address) {
-    const struct address own = of_family(node->router, address);
+    const struct address own = of_family(node->gateway_ip, address);
     return same_address(address, &own);
 }
 
@@ -93,8 +93,8 @@ INLINE enum range_kind kind_of(const struct address *address) {
     return range ? range->kind : RANGE_OUTSIDE;
 }
 
-INLINE void note_traffic(const struct range *range, __u32 now) {
-    if (!range || range->kind != RANGE_PEER_BLOCK || range->path >= PATH_TUNNEL)
+INLINE void mark_peer_busy(const struct range *range, __u32 now) {
+    if (!range || range->kind != RANGE_PEER_PODS || range->path >= PATH_TUNNEL)
         return;
     __u32 *used_at = bpf_map_lookup_elem(&busy_peers, &range->owner);
     if (!used_at)

@@ -8,14 +8,14 @@
 
 #include "rewrite.h"
 
-#define OWN_TTL           255
-#define HIGHEST_OTHER_TTL 128
+#define HOST_TTL          255
+#define MAX_FORWARDED_TTL 128
 // A lower one was chosen on purpose, as by traceroute.
-#define LOWEST_USUAL_TTL 32
+#define MIN_USUAL_TTL 32
 
 // A forwarded packet remembers where it came in, but IPv6 forgets that when it cuts one into fragments.
 INLINE bool is_from_host(struct __sk_buff *skb, const struct packet *p) {
-    return !skb->ingress_ifindex && (p->ip.piece == WHOLE || skb->sk);
+    return !skb->ingress_ifindex && (p->ip.fragment == NOT_FRAGMENTED || skb->sk);
 }
 
 // Writes the key by which the kernel finds the socket that would get a packet with this tuple. Returns its
@@ -55,26 +55,26 @@ __noinline int has_host_socket(struct __sk_buff *skb) {
 }
 
 INLINE bool is_from_peer_host(const struct packet *p) {
-    return p->ip.ttl > HIGHEST_OTHER_TTL && find_gateway(&p->sender);
+    return p->ip.ttl > MAX_FORWARDED_TTL && find_gateway(&p->sender);
 }
 
 // Only such a request can begin a flow, and so only it declares its origin to a peer.
-INLINE bool may_begin_flow(const struct packet *p) {
-    return (is_syn(p) || !is_connection(p->tuple.protocol)) && !is_icmp_error(p);
+INLINE bool may_start_connection(const struct packet *p) {
+    return (is_syn(p) || !is_connection_oriented(p->tuple.protocol)) && !is_icmp_error(p);
 }
 
 // A node's own sockets have rights that others lack, so a forwarded request with the same tuple must not
 // reuse their entry.
-INLINE bool keeps_origin(const struct packet *p, const struct flow *flow) {
-    if (flow->traits & TRAIT_FROM_PEER_HOST)
-        return p->ip.ttl > HIGHEST_OTHER_TTL || !may_begin_flow(p);
-    return p->from_host || !(flow->flags & FLOW_FROM_HOST);
+INLINE bool origin_matches(const struct packet *p, const struct ct_entry *ct) {
+    if (ct->ext_flags & CT_EXT_FROM_PEER_HOST)
+        return p->ip.ttl > MAX_FORWARDED_TTL || !may_start_connection(p);
+    return p->from_host || !(ct->flags & CT_FROM_HOST);
 }
 
 // For a packet that a peer's pod will see coming from this node's gateway IP. Returns 0 on success.
-INLINE long declare_origin(struct __sk_buff *skb, struct packet *p) {
-    if (!(p->flow.flags & FLOW_FROM_HOST))
-        return p->ip.ttl > HIGHEST_OTHER_TTL && set_ttl(skb, p, HIGHEST_OTHER_TTL);
-    const bool begins = !(p->flow.flags & FLOW_REPLY) && may_begin_flow(p);
-    return begins && p->ip.ttl >= LOWEST_USUAL_TTL && set_ttl(skb, p, OWN_TTL);
+INLINE long encode_origin_in_ttl(struct __sk_buff *skb, struct packet *p) {
+    if (!(p->ct.flags & CT_FROM_HOST))
+        return p->ip.ttl > MAX_FORWARDED_TTL && set_ttl(skb, p, MAX_FORWARDED_TTL);
+    const bool begins = !(p->ct.flags & CT_REPLY) && may_start_connection(p);
+    return begins && p->ip.ttl >= MIN_USUAL_TTL && set_ttl(skb, p, HOST_TTL);
 }

@@ -22,8 +22,8 @@
 #define ICMP_HEADER_SIZE      8
 #define UDP_HEADER_SIZE       8
 
-enum piece {
-    WHOLE,
+enum fragment_kind {
+    NOT_FRAGMENTED,
     FIRST_FRAGMENT,
     // Has no transport header. `recall_ports` finds what its first fragment held.
     LATER_FRAGMENT,
@@ -36,7 +36,7 @@ struct ip_header {
     __u16 payload_offset;
     __u16 payload_size;
     __u8 fragment_protocol;
-    __u8 piece;
+    __u8 fragment;
     __u8 ttl;
 };
 
@@ -62,7 +62,7 @@ struct packet {
     // It came out of the tunnel.
     bool from_tunnel;
     // A copy of its flow's entry, or the one in the making.
-    struct flow flow;
+    struct ct_entry ct;
 };
 
 INLINE bool is_icmp_error(const struct packet *p) {
@@ -75,14 +75,14 @@ INLINE bool is_syn(const struct packet *p) {
 
 // The address that opened the packet's flow.
 INLINE const struct address *client_of(const struct packet *p) {
-    return p->flow.flags & FLOW_REPLY ? &p->flow.rewritten.destination : &p->tuple.source;
+    return p->ct.flags & CT_REPLY ? &p->ct.translated.destination : &p->tuple.source;
 }
 
 // Older verifiers follow an offset into the packet only if it is known to be small.
 #define MAX_DIRECT_OFFSET 256
 
 // The bytes at `offset` if they lie in the packet's linear part, as headers mostly do. That saves a call.
-INLINE void *in_place(struct __sk_buff *skb, __u64 offset, __u32 size) {
+INLINE void *direct_access(struct __sk_buff *skb, __u64 offset, __u32 size) {
     barrier_var(offset);
     if (offset > MAX_DIRECT_OFFSET)
         return NULL;
@@ -91,13 +91,13 @@ INLINE void *in_place(struct __sk_buff *skb, __u64 offset, __u32 size) {
 }
 
 // The same, or else a copy of them in `spare`. NULL past the packet's end.
-INLINE const void *peek(struct __sk_buff *skb, __u32 offset, void *spare, __u32 size) {
-    return in_place(skb, offset, size) ?: bpf_skb_load_bytes(skb, offset, spare, size) ? NULL : spare;
+INLINE const void *header_pointer(struct __sk_buff *skb, __u32 offset, void *buffer, __u32 size) {
+    return direct_access(skb, offset, size) ?: bpf_skb_load_bytes(skb, offset, buffer, size) ? NULL : buffer;
 }
 
 INLINE bool read_ipv4(struct __sk_buff *skb, __u32 offset, struct ip_header *ip, struct tuple *t) {
-    struct iphdr spare;
-    const struct iphdr *header = peek(skb, offset, &spare, sizeof spare);
+    struct iphdr buffer;
+    const struct iphdr *header = header_pointer(skb, offset, &buffer, sizeof buffer);
     if (!header || header->version != 4 || header->ihl < 5)
         return false;
     t->source = mapped(header->saddr);
@@ -109,7 +109,7 @@ INLINE bool read_ipv4(struct __sk_buff *skb, __u32 offset, struct ip_header *ip,
 
     const __u16 fragment_offset = 0x1fff, more_fragments = 0x2000;
     if (header->frag_off & bpf_htons(fragment_offset | more_fragments)) {
-        ip->piece = header->frag_off & bpf_htons(fragment_offset) ? LATER_FRAGMENT : FIRST_FRAGMENT;
+        ip->fragment = header->frag_off & bpf_htons(fragment_offset) ? LATER_FRAGMENT : FIRST_FRAGMENT;
         ip->fragment_id = header->id;
         ip->fragment_protocol = header->protocol;
     }
@@ -134,7 +134,7 @@ INLINE bool read_ipv6(struct __sk_buff *skb, __u32 offset, struct ip_header *ip,
     __u8 next = header.nexthdr;
     __u32 skipped = 0;
     UNROLLED for (int i = 0; i <= MAX_EXTENSION_HEADERS; i++) {
-        if (!is_extension_header(next) || ip->piece == LATER_FRAGMENT)
+        if (!is_extension_header(next) || ip->fragment == LATER_FRAGMENT)
             break;
         struct {
             __u8 next;
@@ -146,7 +146,7 @@ INLINE bool read_ipv6(struct __sk_buff *skb, __u32 offset, struct ip_header *ip,
             bpf_skb_load_bytes(skb, offset + sizeof header + skipped, &extension, sizeof extension))
             return false;
         if (next == IPPROTO_FRAGMENT) {
-            ip->piece = extension.fragment_offset & bpf_htons(0xfff8) ? LATER_FRAGMENT : FIRST_FRAGMENT;
+            ip->fragment = extension.fragment_offset & bpf_htons(0xfff8) ? LATER_FRAGMENT : FIRST_FRAGMENT;
             ip->fragment_id = extension.fragment_id;
             ip->fragment_protocol = extension.next;
             extension.length = 0;
@@ -190,7 +190,7 @@ INLINE bool is_error_type(bool ipv6, __u8 type) {
 }
 
 // An echo's identifier serves as its client's port.
-INLINE void take_ports(bool ipv6, const union transport_start *start, struct tuple *t) {
+INLINE void extract_ports(bool ipv6, const union transport_start *start, struct tuple *t) {
     if (has_ports(t->protocol)) {
         t->source_port = start->source_port;
         t->destination_port = start->destination_port;
@@ -212,9 +212,9 @@ INLINE bool read_quoted(struct __sk_buff *skb, struct packet *p) {
     if (!same_address(&quoted.source, &p->tuple.destination))
         return false;
     if (has_ports(quoted.protocol) || is_icmp(p->ipv6, quoted.protocol))
-        take_ports(p->ipv6, &start, &quoted);
+        extract_ports(p->ipv6, &start, &quoted);
     p->tuple = reversed(&quoted);
-    p->ports_unknown = ip.piece == LATER_FRAGMENT;
+    p->ports_unknown = ip.fragment == LATER_FRAGMENT;
     p->quoted_ports_offset = ip.payload_offset;
     return true;
 }
@@ -229,13 +229,13 @@ INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet
 
     __u8 protocol = p->tuple.protocol;
     bool icmp = is_icmp(p->ipv6, protocol);
-    if (p->ip.piece == LATER_FRAGMENT || !(icmp || has_ports(protocol)))
+    if (p->ip.fragment == LATER_FRAGMENT || !(icmp || has_ports(protocol)))
         return true;
 
     // Padding after a short first fragment must not pass for its ports.
-    union transport_start spare;
-    const union transport_start *start = peek(skb, p->ip.payload_offset, &spare, sizeof spare);
-    if (!start || (p->ip.piece == FIRST_FRAGMENT && p->ip.payload_size < sizeof spare))
+    union transport_start buffer;
+    const union transport_start *start = header_pointer(skb, p->ip.payload_offset, &buffer, sizeof buffer);
+    if (!start || (p->ip.fragment == FIRST_FRAGMENT && p->ip.payload_size < sizeof buffer))
         return false;
     if (icmp) {
         p->icmp_type = start->icmp_type;
@@ -243,7 +243,7 @@ INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet
         if (is_error_type(p->ipv6, start->icmp_type))
             return read_quoted(skb, p);
     }
-    take_ports(p->ipv6, start, &p->tuple);
+    extract_ports(p->ipv6, start, &p->tuple);
 
     if (protocol == IPPROTO_SCTP && !start->sctp_tag)
         p->tcp_flags = TCP_SYN;
@@ -251,7 +251,7 @@ INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet
         p->data_offset = p->ip.payload_offset + UDP_HEADER_SIZE;
     if (protocol == IPPROTO_TCP) {
         // From the flags to the end of the shortest header, so that the checksum is known to be there.
-        const __u8 *rest = peek(skb, p->ip.payload_offset + TCP_FLAGS_OFFSET, &spare, 8);
+        const __u8 *rest = header_pointer(skb, p->ip.payload_offset + TCP_FLAGS_OFFSET, &buffer, 8);
         if (!rest)
             return false;
         p->data_offset = p->ip.payload_offset + (rest[0] >> 4) * 4;
@@ -262,14 +262,14 @@ INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet
 
 // The packet in hand. On the stack, older verifiers would follow each shape of packet through the whole
 // program; of a map's value they track nothing.
-SCRATCH(packet_in_hand, struct packet);
+SCRATCH(current_packet, struct packet);
 
 INLINE struct packet *find_packet(void) {
-    return only_entry(&packet_in_hand);
+    return lookup_singleton(&current_packet);
 }
 
 // Global, so that the verifier checks it apart from its callers.
-__noinline int fill_packet(struct __sk_buff *skb, __u32 link_header) {
+__noinline int parse_into_scratch(struct __sk_buff *skb, __u32 link_header) {
     struct packet *p = find_packet();
     if (!p)
         return false;
@@ -278,20 +278,20 @@ __noinline int fill_packet(struct __sk_buff *skb, __u32 link_header) {
 }
 
 // NULL for anything but well-formed IP. `link_header` is 0 on devices without one.
-INLINE struct packet *read_packet(struct __sk_buff *skb, __u32 link_header) {
-    return fill_packet(skb, link_header) ? find_packet() : NULL;
+INLINE struct packet *parse_packet(struct __sk_buff *skb, __u32 link_header) {
+    return parse_into_scratch(skb, link_header) ? find_packet() : NULL;
 }
 
 // Lets every fragment of a datagram follow the flow of its first. Call it only once the source is trusted.
-INLINE void recall_ports(struct packet *p) {
-    if (p->ip.piece == WHOLE || is_icmp_error(p))
+INLINE void track_fragment(struct packet *p) {
+    if (p->ip.fragment == NOT_FRAGMENTED || is_icmp_error(p))
         return;
     struct tuple datagram = p->tuple;
     datagram.source_port = p->ip.fragment_id >> 16;
     datagram.destination_port = p->ip.fragment_id;
     datagram.protocol = p->ip.fragment_protocol;
 
-    if (p->ip.piece == FIRST_FRAGMENT) {
+    if (p->ip.fragment == FIRST_FRAGMENT) {
         struct fragment_ports ports = {
             p->tuple.source_port, p->tuple.destination_port, p->tuple.protocol, {}};
         bpf_map_update_elem(&fragments, &datagram, &ports, BPF_ANY);

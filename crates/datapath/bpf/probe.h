@@ -23,7 +23,7 @@ INLINE long replace_word(struct __sk_buff *skb, __u32 offset, __u32 checksum, __
            bpf_l4_csum_replace(skb, checksum, old, new, sizeof new);
 }
 
-INLINE long turn_into_answer(struct __sk_buff *skb, const struct packet *p) {
+INLINE long turn_into_reply(struct __sk_buff *skb, const struct packet *p) {
     const __u32 header = p->ip.payload_offset;
     const struct tuple back = reversed(&p->tuple);
     // Swapping changes no checksum.
@@ -57,7 +57,7 @@ INLINE long swap_link_addresses(struct __sk_buff *skb) {
 }
 
 // The token is a SYN's sequence number, or else the start of the payload.
-INLINE bool note_answer(struct __sk_buff *skb, const struct packet *p) {
+INLINE bool record_probe_reply(struct __sk_buff *skb, const struct packet *p) {
     const bool tcp = p->tuple.protocol == IPPROTO_TCP;
     __u32 token;
     if ((tcp && !(p->tcp_flags & TCP_SYN)) ||
@@ -71,18 +71,18 @@ INLINE bool note_answer(struct __sk_buff *skb, const struct packet *p) {
 }
 
 // PASS for a packet that only has a probe's port. Global, so that the verifier checks it apart.
-__noinline int take_probe(struct __sk_buff *skb) {
+__noinline int handle_probe(struct __sk_buff *skb) {
     const struct packet *p = find_packet();
     const struct node *node = find_node();
-    if (!p || !node || p->ip.piece != WHOLE)
+    if (!p || !node || p->ip.fragment != NOT_FRAGMENTED)
         return PASS;
     // The echoes of a peer's own address end here too, but its kernel has answered them.
-    if (is_probe_port(p->tuple.destination_port) && note_answer(skb, p))
+    if (is_probe_port(p->tuple.destination_port) && record_probe_reply(skb, p))
         return TC_ACT_SHOT;
     if (!is_probe_port(p->tuple.source_port) || !is_own_gateway(node, &p->tuple.destination) ||
         !find_gateway(&p->sender))
         return PASS;
-    if (turn_into_answer(skb, p) || (p->ip.offset && swap_link_addresses(skb)))
+    if (turn_into_reply(skb, p) || (p->ip.offset && swap_link_addresses(skb)))
         return drop(skb, DROP_REWRITE_FAILED);
     set_mark(skb, MARK_SEEN);
     return bpf_redirect(skb->ifindex, 0);

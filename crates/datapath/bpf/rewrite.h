@@ -64,7 +64,7 @@ INLINE long rewrite(struct __sk_buff *skb, const struct packet *p, const struct 
     const __u32 difference = address_difference(&p->tuple, to);
     if (store_addresses(skb, p->ipv6, p->ip.offset, to, difference, BPF_F_RECOMPUTE_CSUM))
         return -1;
-    if (p->ip.piece == LATER_FRAGMENT)
+    if (p->ip.fragment == LATER_FRAGMENT)
         return 0;
 
     const __u32 header = p->ip.payload_offset, old_ports = both_ports(&p->tuple), new_ports = both_ports(to);
@@ -82,9 +82,9 @@ INLINE long rewrite(struct __sk_buff *skb, const struct packet *p, const struct 
 
 // Only for ingress hooks. The kernel unshares each packet for a program that may write to it directly.
 INLINE void *writable(struct __sk_buff *skb, __u32 offset, __u32 size) {
-    return in_place(skb, offset, size)
+    return direct_access(skb, offset, size)
                ?: bpf_skb_pull_data(skb, offset + size) ? NULL
-                                                        : in_place(skb, offset, size);
+                                                        : direct_access(skb, offset, size);
 }
 
 INLINE long set_ttl(struct __sk_buff *skb, struct packet *p, __u8 ttl) {

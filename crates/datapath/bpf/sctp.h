@@ -43,7 +43,7 @@ INLINE long update_sctp_checksum(struct __sk_buff *skb, const struct ip_header *
         return -1;
     // A first fragment does not tell the whole packet's size, but its chunk does: SCTP leaves fragmenting to
     // IP only for a chunk that is too large by itself.
-    if (ip->piece == FIRST_FRAGMENT) {
+    if (ip->fragment == FIRST_FRAGMENT) {
         __be16 chunk_size;
         if (bpf_skb_load_bytes(skb, header + SCTP_HEADER_SIZE + 2, &chunk_size, sizeof chunk_size))
             return -1;

@@ -46,7 +46,7 @@ INLINE bool find_service(struct service *service, const struct address *address,
     return load_service(service, scope);
 }
 
-INLINE bool admits(const struct service *service, const struct address *client) {
+INLINE bool source_range_allows(const struct service *service, const struct address *client) {
     if (!(service->flags & FRONTEND_RESTRICTED))
         return true;
     struct source_range_key key = {.frontend = service->key, .client = *client};
@@ -56,7 +56,7 @@ INLINE bool admits(const struct service *service, const struct address *client) 
 }
 
 // Answers only for frontends with UDP or affinity.
-INLINE bool is_member(const struct service *service, const struct backend *backend) {
+INLINE bool has_backend(const struct service *service, const struct backend *backend) {
     struct member_key key = {.frontend = service->key, .backend = *backend};
     return bpf_map_lookup_elem(&members, &key);
 }
@@ -85,7 +85,7 @@ INLINE bool pick_backend(const struct service *service, const struct address *cl
     const __u32 now = now_seconds();
     struct affinity_key key = {.frontend = service->key, .client = *client};
     struct affinity *known = bpf_map_lookup_elem(&affinities, &key);
-    if (known && now - known->used_at <= service->affinity_seconds && is_member(service, &known->backend)) {
+    if (known && now - known->used_at <= service->affinity_seconds && has_backend(service, &known->backend)) {
         known->used_at = now;
         *chosen = known->backend;
         return true;

@@ -16,3 +16,9 @@ pub mod reason;
 pub mod report;
 pub mod services;
 pub mod settings;
+
+// The agent shares these between its threads.
+const _: () = {
+    const fn is_send_and_sync<T: Send + Sync>() {}
+    is_send_and_sync::<(services::ServiceTable, policy::Compiler, policy::Policies)>();
+};

@@ -3,6 +3,8 @@
 //! Two versions of an object that compare equal need no work, so nothing that changes by itself
 //! (heartbeats, resource versions) belongs here.
 
+pub mod network_policy;
+
 use std::collections::HashSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -11,10 +13,10 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use self::network_policy::Policy;
 use crate::labels::Labels;
 use crate::net::{Family, Protocol};
 use crate::network::PublicKey;
-use crate::policy::Policy;
 
 /// An object's name. The namespace is empty for cluster-scoped kinds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -24,7 +24,7 @@ impl Reconciler {
         }
         let holder_of =
             |address| self.cluster.ipcache.pod_at(address).map(|holder| fingerprint(&holder.pod.uid));
-        match kernel.maps.note_holders(holder_of, changed, *missed_events) {
+        match kernel.maps.update_address_owners(holder_of, changed, *missed_events) {
             Ok(()) => self.holders = Holders::default(),
             Err(error) => tracing::warn!("the connection table cannot be read, and will be again: {error}"),
         }

@@ -232,8 +232,8 @@ impl Reconciler {
         self.findings.firewalls = firewalls::warnings(&mut kernel.nftables);
         self.findings.maps = kernel.maps.usage().unwrap_or_default();
         self.findings.maps.extend(kernel.policy_maps.usage(&self.policy.compiler.tables));
-        self.findings.maps.extend(kernel.maps.sweep_flows());
-        self.findings.flows_are_crowded = kernel.maps.flows_are_crowded();
+        self.findings.maps.extend(kernel.maps.collect_conntrack_garbage());
+        self.findings.flows_are_crowded = kernel.maps.conntrack_is_crowded();
     }
 
     fn converge(&mut self) {

@@ -7,8 +7,9 @@ use std::time::Duration;
 use bootlace_datapath::net::{TUNNEL_DEVICE, WIREGUARD_DEVICE};
 use bootlace_datapath::prober::Prober;
 use bootlace_model::network::{Facts, Plan, Tunnels};
-use bootlace_model::probes::{Announcer, Eligible, Paths, Probes, Reachability};
+use bootlace_model::probes::{Announcer, Paths, Probes, Reachability};
 use bootlace_model::report::Problem;
+use bootlace_model::services::Eligible;
 
 use super::Reconciler;
 use super::kernel::map_problem;

@@ -61,7 +61,10 @@ impl Reconciler {
     /// One pass over the table serves a whole batch of pods, well before their addresses have rested.
     pub(super) fn forget_freed_addresses(&mut self) {
         if !self.just_freed.is_empty()
-            && self.kernel.as_ref().is_ok_and(|kernel| kernel.maps.forget_flows_of(&self.just_freed).is_ok())
+            && self
+                .kernel
+                .as_ref()
+                .is_ok_and(|kernel| kernel.maps.flush_conntrack_of(&self.just_freed).is_ok())
         {
             self.just_freed.clear();
         }

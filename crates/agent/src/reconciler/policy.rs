@@ -98,7 +98,7 @@ fn refusal_problem(policy: &Name, why: Refusal, settings: &Settings) -> Problem 
             ),
             "merge rules that have the same ports",
         ),
-        Refusal::TooManyGrants => (
+        Refusal::TooManyEntries => (
             format!("with its pods' other policies it does not fit in {} entries", settings.bpf.policy),
             "use port ranges and fewer distinct peers, or raise the chart's bpf.policy",
         ),

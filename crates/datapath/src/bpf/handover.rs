@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Context;
 use bootlace_model::settings::Settings;
 
-use super::layout::{affinity, affinity_key, flow, tuple};
+use super::layout::{affinity, affinity_key, ct_entry, tuple};
 use super::maps::Maps;
 use super::programs::Programs;
 use super::sys::{RawMap, Write};
@@ -30,15 +30,18 @@ impl Maps {
             switch(stand_ins)?;
         }
         for table in &tables {
-            read(table, |key, flow| {
-                if self.flows.get(&key).is_none_or(|held| is_fresher(&flow, &held)) {
+            read(table, |key, entry| {
+                if self.conntrack.get(&key).is_none_or(|held| is_fresher(&entry, &held)) {
                     // The new table may be smaller.
-                    let _ = self.flows.set(&key, &flow).or_else(|_| self.spilled_flows.set(&key, &flow));
+                    let _ = self
+                        .conntrack
+                        .set(&key, &entry)
+                        .or_else(|_| self.conntrack_overflow.set(&key, &entry));
                 }
             })?;
             tracing::info!("took over the connections of {}", table.display());
         }
-        self.inherit_evictable::<tuple, flow>("spilled_flows")?;
+        self.inherit_evictable::<tuple, ct_entry>("spilled_flows")?;
         switch(None)?;
         Ok(self.unpin_others()?)
     }
@@ -55,13 +58,13 @@ impl Maps {
 }
 
 /// A packet ages its flow in one table only.
-fn is_fresher(flow: &flow, other: &flow) -> bool {
-    (flow.seen_at, flow.lifetime) > (other.seen_at, other.lifetime)
+fn is_fresher(entry: &ct_entry, other: &ct_entry) -> bool {
+    (entry.last_seen, entry.timeout) > (other.last_seen, other.timeout)
 }
 
 fn last_use(table: &Path) -> Option<u32> {
     let mut last = None;
-    read(table, |_: tuple, flow: flow| last = last.max(Some(flow.seen_at))).ok().and(last)
+    read(table, |_: tuple, entry: ct_entry| last = last.max(Some(entry.last_seen))).ok().and(last)
 }
 
 /// Within a version values only grow at their end, so they are padded with zeroes, or on a rollback cut.

@@ -18,10 +18,13 @@ use super::table::{Plain, Table};
 const MAX_POD_ADDRESSES: u32 = 1 << 20;
 const MAX_PROBES: u32 = 8192;
 /// Each CPU keeps up to 128 free entries of an LRU map to itself.
-const MIN_SPILLED_FLOWS: u32 = 1024;
+const MIN_CONNTRACK_OVERFLOW: u32 = 1024;
 
 pub(super) struct Pin {
+    /// The name on bpffs and in metrics, which releases must keep.
     pub name: &'static str,
+    /// The name in `bpf/maps.h`.
+    pub symbol: &'static str,
     /// `NAME-vVERSION-`: what all compatible pins of this map start with.
     family: String,
     value_size: usize,
@@ -30,7 +33,17 @@ pub(super) struct Pin {
 
 impl Pin {
     fn new<V>(name: &'static str, version: u32, capacity: u32) -> Self {
-        Self { name, family: format!("{name}-v{version}-"), value_size: size_of::<V>(), capacity }
+        Self {
+            name,
+            symbol: name,
+            family: format!("{name}-v{version}-"),
+            value_size: size_of::<V>(),
+            capacity,
+        }
+    }
+
+    fn declared_as(self, symbol: &'static str) -> Self {
+        Self { symbol, ..self }
     }
 
     pub fn all(capacities: &Capacities) -> Vec<Self> {
@@ -51,16 +64,17 @@ impl Pin {
             // Their numbers refer to each other, so these three must get new pins together.
             Self::new::<subject>("policy_subjects", 1, both_banks),
             Self::new::<u32>("policy_identities", 1, both_banks),
-            Self::new::<u8>("policy_grants", 1, both_banks),
-            Self::new::<u64>("holders", 1, MAX_POD_ADDRESSES),
+            Self::new::<u8>("policy_grants", 1, both_banks).declared_as("policy_allowed"),
+            Self::new::<u64>("holders", 1, MAX_POD_ADDRESSES).declared_as("address_owners"),
             Self::new::<u32>("probes", 1, MAX_PROBES),
             Self::new::<u32>("busy_peers", 1, capacities.ranges.div_ceil(8)),
-            Self::new::<flow>("flows", 1, capacities.flows),
-            Self::new::<flow>("spilled_flows", 1, (capacities.flows / 8).max(MIN_SPILLED_FLOWS)),
+            Self::new::<ct_entry>("flows", 1, capacities.flows).declared_as("conntrack"),
+            Self::new::<ct_entry>("spilled_flows", 1, (capacities.flows / 8).max(MIN_CONNTRACK_OVERFLOW))
+                .declared_as("conntrack_overflow"),
             Self::new::<account>("accounts", 1, ACCOUNTS),
             Self::new::<affinity>("affinities", 1, capacities.affinity),
             Self::new::<fragment_ports>("fragments", 1, capacities.fragments),
-            Self::new::<dialled>("dialled", 1, 0),
+            Self::new::<socket_nat>("dialled", 1, 0).declared_as("socket_nat"),
             Self::new::<u64>("drops", 1, COUNTERS),
             Self::new::<u64>("tallies", 1, COUNTERS),
             Self::new::<event>("events", 1, EVENT_RING_SIZE),
@@ -114,12 +128,12 @@ pub struct Maps {
     pub pod_namespaces: Table<u64, u8>,
     pub ranges: Table<range_key, range>,
     pub gateways: Table<address, gateway>,
-    pub holders: Table<range_key, u64>,
+    pub address_owners: Table<range_key, u64>,
     pub probes: Table<u32, u32>,
     pub announcements: Table<announcement_key, mac>,
     pub busy_peers: Table<address, u32>,
-    pub flows: Table<tuple, flow>,
-    pub spilled_flows: Table<tuple, flow>,
+    pub conntrack: Table<tuple, ct_entry>,
+    pub conntrack_overflow: Table<tuple, ct_entry>,
     pub accounts: Table<u32, account>,
     pub drops: Table<u32, u64>,
     pub tallies: Table<tally, u64>,
@@ -135,12 +149,12 @@ impl Maps {
             pod_namespaces: open(root, &pins, "pod_namespaces")?,
             ranges: open(root, &pins, "ranges")?,
             gateways: open(root, &pins, "gateways")?,
-            holders: open(root, &pins, "holders")?,
+            address_owners: open(root, &pins, "holders")?,
             probes: open(root, &pins, "probes")?,
             announcements: open(root, &pins, "announcements")?,
             busy_peers: open(root, &pins, "busy_peers")?,
-            flows: open(root, &pins, "flows")?,
-            spilled_flows: open(root, &pins, "spilled_flows")?,
+            conntrack: open(root, &pins, "flows")?,
+            conntrack_overflow: open(root, &pins, "spilled_flows")?,
             accounts: open(root, &pins, "accounts")?,
             drops: open(root, &pins, "drops")?,
             tallies: open(root, &pins, "tallies")?,

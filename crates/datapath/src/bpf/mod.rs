@@ -1,9 +1,9 @@
 //! The programs, their maps, and where they are attached.
 
+mod address_owners;
+mod conntrack;
 mod events;
-mod flows;
 mod handover;
-mod holders;
 mod hooks;
 pub mod layout;
 mod maps;

@@ -39,7 +39,7 @@ impl Maps {
             vxlan.and(Some(settings.tunnel_port)).or(wireguard.and(Some(settings.encryption.port)));
         let held = self.this_node.get(&0).unwrap_or_default();
         let wanted = node {
-            router: pair(&facts.routers),
+            gateway_ip: pair(&facts.routers),
             underlay: pair(&facts.underlay),
             host_netns: facts.host_netns.unwrap_or(0),
             host_ifindex: facts.host_device,
@@ -132,9 +132,9 @@ fn encode(range: &Range) -> range {
     let (kind, owner, path) = match range.kind {
         RangeKind::Outside => (RANGE_OUTSIDE, None, Path::Native),
         RangeKind::Host => (RANGE_HOST, None, Path::Native),
-        RangeKind::LocalBlock => (RANGE_LOCAL_BLOCK, None, Path::Native),
+        RangeKind::LocalBlock => (RANGE_LOCAL_PODS, None, Path::Native),
         RangeKind::Peer(owner) => (RANGE_PEER, Some(owner), Path::Native),
-        RangeKind::PeerBlock(owner, path) => (RANGE_PEER_BLOCK, Some(owner), path),
+        RangeKind::PeerBlock(owner, path) => (RANGE_PEER_PODS, Some(owner), path),
         RangeKind::Keyless => (RANGE_KEYLESS, None, Path::None),
         RangeKind::Services => (RANGE_SERVICES, None, Path::Native),
     };

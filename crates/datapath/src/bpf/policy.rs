@@ -5,20 +5,20 @@
 
 use std::net::IpAddr;
 
-use bootlace_model::policy::{ANYONE, Grant, Subject, Tables, Tracked};
+use bootlace_model::policy::{PolicyKey, Subject, Tables, Tracked, WILDCARD_IDENTITY};
 use ipnet::IpNet;
 
 use super::layout::*;
 use super::maps::{Maps, Usage};
 use super::table::{Plain, Table, WriteError};
 
-const _: () = assert!(ANYONE == ANY_IDENTITY);
+const _: () = assert!(WILDCARD_IDENTITY == ANY_IDENTITY);
 
 pub struct PolicyMaps {
     state: Table<u32, policy_state>,
     subjects: Table<policy_address_key, subject>,
     identities: Table<policy_address_key, u32>,
-    grants: Table<grant_key, u8>,
+    allowed: Table<policy_key, u8>,
     /// Whether both banks hold the tables as they were before their changes.
     is_in_step: bool,
 }
@@ -29,7 +29,7 @@ impl PolicyMaps {
             state: maps.table("policy_state")?,
             subjects: maps.table("policy_subjects")?,
             identities: maps.table("policy_identities")?,
-            grants: maps.table("policy_grants")?,
+            allowed: maps.table("policy_grants")?,
             is_in_step: false,
         })
     }
@@ -56,10 +56,10 @@ impl PolicyMaps {
 
     /// How full one bank would be with `tables`.
     pub fn usage(&self, tables: &Tables) -> [Usage; 2] {
-        let capacity = self.grants.raw.capacity / 2;
+        let capacity = self.allowed.raw.capacity / 2;
         [
             (self.identities.name, tables.identities.entries().len()),
-            (self.grants.name, tables.grants.entries().len()),
+            (self.allowed.name, tables.allowed.entries().len()),
         ]
         .map(|(map, entries)| Usage { map, entries: entries as u32, capacity })
     }
@@ -78,8 +78,8 @@ impl PolicyMaps {
             |net| address_key(bank, net),
             |number| *number,
         );
-        let grants = writer.write(&self.grants, &tables.grants, |grant| encode_grant(bank, grant), |()| 1);
-        subjects.and(identities).and(grants)
+        let allowed = writer.write(&self.allowed, &tables.allowed, |grant| encode_grant(bank, grant), |()| 1);
+        subjects.and(identities).and(allowed)
     }
 }
 
@@ -93,7 +93,7 @@ impl Banked for policy_address_key {
     }
 }
 
-impl Banked for grant_key {
+impl Banked for policy_key {
     fn bank(&self) -> u8 {
         self.bank as u8
     }
@@ -145,16 +145,16 @@ fn address_key(bank: u8, net: &IpNet) -> policy_address_key {
     }
 }
 
-fn encode_grant(bank: u8, &Grant { rule_set, identity, ports }: &Grant) -> grant_key {
+fn encode_grant(bank: u8, &PolicyKey { rule_set, identity, ports }: &PolicyKey) -> policy_key {
     const BEFORE_PORTS: u32 = 96;
-    let any_port = grant_key {
+    let any_port = policy_key {
         prefix_length: BEFORE_PORTS,
         bank: bank.into(),
         rule_set,
         identity,
-        ..grant_key::default()
+        ..policy_key::default()
     };
-    ports.map_or(any_port, |ports| grant_key {
+    ports.map_or(any_port, |ports| policy_key {
         prefix_length: BEFORE_PORTS + 32 - u32::from(ports.free_bits),
         protocol: ports.protocol as u8,
         port: ports.first.to_be(),

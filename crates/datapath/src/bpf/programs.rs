@@ -10,7 +10,7 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use bootlace_model::settings::Settings;
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 
-use super::flows::pool_capacities;
+use super::conntrack::pool_capacities;
 use super::maps::{self, Pin};
 use super::sys::RawMap;
 
@@ -33,8 +33,8 @@ impl Programs {
     ) -> anyhow::Result<Self> {
         let entry_size = RawMap::open(earlier_table)?.value_size as u32;
         let mut loader = EbpfLoader::new();
-        loader.map_pin_path("earlier_flows", earlier_table.to_owned());
-        loader.override_global("earlier_flow_size", &entry_size, true);
+        loader.map_pin_path("old_conntrack", earlier_table.to_owned());
+        loader.override_global("old_ct_entry_size", &entry_size, true);
         Self::load_object(HANDOVER_OBJECT, loader, root, settings)
     }
 
@@ -60,7 +60,7 @@ impl Programs {
         loader.override_global("short_lived_capacity", &pools.short_lived, true);
         loader.override_global("connection_capacity", &pools.connections, true);
         for pin in Pin::all(&settings.bpf) {
-            loader.map_max_entries(pin.name, pin.capacity).map_pin_path(pin.name, pin.path(root));
+            loader.map_max_entries(pin.symbol, pin.capacity).map_pin_path(pin.symbol, pin.path(root));
         }
         let mut object = loader.load(object).context("the kernel refused Bootlace's BPF maps")?;
         // Each program costs the verifier time. Most nodes have one kind of tunnel, and few have an uplink

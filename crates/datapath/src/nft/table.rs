@@ -13,7 +13,7 @@ use netlink_packet_netfilter::nftables::{
 use super::expr::*;
 use super::{Nftables, new_rule};
 use crate::bpf::layout::{
-    FIRST_KERNEL_NAT_PORT, MARK_BITS, MARK_FROM_ROUTER, MARK_MASQUERADE, MARK_REFUSE, MARK_SEEN,
+    FIRST_KERNEL_NAT_PORT, MARK_BITS, MARK_MASQUERADE, MARK_REJECT, MARK_SEEN, MARK_SNAT_TO_GATEWAY,
 };
 use crate::net::{DEVICE_PREFIX, TUNNEL_DEVICE, WIREGUARD_DEVICE};
 
@@ -78,8 +78,8 @@ fn rule<const N: usize>(comment: impl Into<String>, parts: [Expr; N]) -> (String
 
 fn chains(pod_cidrs: &[IpNet]) -> [Chain; 3] {
     let refusals = vec![
-        rule("refuse TCP for a Service", [mark_is(MARK_BITS, MARK_REFUSE), is_tcp(), reject_with_reset()]),
-        rule("refuse the rest", [mark_is(MARK_BITS, MARK_REFUSE), reject_as_unreachable()]),
+        rule("refuse TCP for a Service", [mark_is(MARK_BITS, MARK_REJECT), is_tcp(), reject_with_reset()]),
+        rule("refuse the rest", [mark_is(MARK_BITS, MARK_REJECT), reject_as_unreachable()]),
     ];
     let replies = rule(
         "mark our connections for FORWARD",
@@ -110,7 +110,7 @@ fn source_nat_rules(pod_cidrs: &[IpNet]) -> Vec<(String, Expr)> {
         let (family, from_router) = (is_family(Family::of(router)), source_nat(router, FIRST_PORT));
         rules.push(rule(
             format!("a backend elsewhere answers to {router}"),
-            [mark_is(MARK_BITS, MARK_FROM_ROUTER), family.clone(), from_router.clone()],
+            [mark_is(MARK_BITS, MARK_SNAT_TO_GATEWAY), family.clone(), from_router.clone()],
         ));
         rules.extend([TUNNEL_DEVICE, WIREGUARD_DEVICE].map(|tunnel| {
             rule(

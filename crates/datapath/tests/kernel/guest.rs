@@ -7,7 +7,7 @@ use std::process::Command;
 
 use bootlace_datapath::bpf::Role;
 use bootlace_datapath::bpf::detach_all;
-use bootlace_datapath::bpf::layout::FLOW_REWRITES;
+use bootlace_datapath::bpf::layout::CT_NAT;
 use bootlace_datapath::net::{Network, WIREGUARD_DEVICE};
 use bootlace_datapath::wireguard::{Config, Peer};
 use bootlace_model::net::Family;
@@ -165,8 +165,8 @@ fn socket_hooks_translate_at_connect() {
         }
     }
     let mut rewritten = 0;
-    let flows = &cluster.nodes[0].maps.flows;
-    flows.scan(|_, flow| rewritten += u32::from(flow.flags) & FLOW_REWRITES).unwrap();
+    let flows = &cluster.nodes[0].maps.conntrack;
+    flows.scan(|_, flow| rewritten += u32::from(flow.flags) & CT_NAT).unwrap();
     assert_eq!(rewritten, 0, "the packet hooks translated");
     assert_refusals_are_immediate(&mut cluster, Tcp);
 

@@ -143,6 +143,13 @@ fn a_probe_is_answered_on_the_path_that_it_took() {
             let [source, destination] = [HOST, FAR_HOST].map(|node| family.ip(node));
             assert_answered(&cluster, Probe { source, destination, ..probes(family, Way::Routed)[0] });
         }
-        assert_eq!(cluster.nodes.iter().map(|node| node.maps.sweep_flows().unwrap().entries).sum::<u32>(), 0);
+        assert_eq!(
+            cluster
+                .nodes
+                .iter()
+                .map(|node| node.maps.collect_conntrack_garbage().unwrap().entries)
+                .sum::<u32>(),
+            0
+        );
     }
 }

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use super::identities::{Identities, Unnumbered};
 use super::numbers::Numbers;
 use super::rules::{self, Refusal, RuleSet, Tenant};
-use super::spec::{Direction, Policies};
+use super::store::Policies;
 use super::tables::{Subject, Tables};
 use crate::ipcache::{Changes, IpCache};
+use crate::objects::network_policy::Direction;
 use crate::objects::{Name, Profile};
 
 /// A pod that the node has connected. It has its addresses before its Pod lists them.
@@ -85,9 +86,9 @@ impl Compiler {
         }
 
         if new_identities || new_sets {
-            let grants;
-            (grants, self.overfull_sets) = rules::grants(&self.rule_sets, &self.identities, self.capacity);
-            self.tables.grants.replace(grants);
+            let allowed;
+            (allowed, self.overfull_sets) = rules::allowed(&self.rule_sets, &self.identities, self.capacity);
+            self.tables.allowed.replace(allowed);
         }
     }
 
@@ -106,7 +107,7 @@ impl Compiler {
             for (direction, set) in Direction::BOTH.into_iter().zip([subject.ingress, subject.egress]) {
                 if set.is_some_and(|set| self.overfull_sets.contains(&set)) {
                     let culprits = policies.isolating(profile, direction);
-                    refused.extend(culprits.map(|(name, _)| (name, Refusal::TooManyGrants)));
+                    refused.extend(culprits.map(|(name, _)| (name, Refusal::TooManyEntries)));
                 }
             }
         }

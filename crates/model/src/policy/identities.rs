@@ -10,9 +10,9 @@ use ipnet::IpNet;
 use super::numbers::Numbers;
 use super::ranges::{Position, position, position_after, prefixes_between};
 use super::rules::MAX_PEER_SELECTORS;
-use super::spec::{Audience, Peer};
 use crate::ipcache::IpCache;
 use crate::net::Protocol;
+use crate::objects::network_policy::{Peer, PeerSelector};
 use crate::objects::{NamedPort, Profile};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -26,7 +26,7 @@ pub type PortNames = BTreeSet<(Protocol, Box<str>)>;
 
 #[derive(Default)]
 pub struct Identities {
-    pub audiences: Numbers<Audience>,
+    pub audiences: Numbers<PeerSelector>,
     pub numbers: Numbers<Arc<Identity>>,
     port_names: PortNames,
     /// From each position up to the next: the audiences whose `ipBlock`s hold these addresses.
@@ -48,7 +48,7 @@ fn nobody() -> FixedBitSet {
 
 impl Identities {
     /// Returns whether [`Self::renumber`] must follow.
-    pub fn attend_to(&mut self, audiences: HashSet<Audience>, port_names: PortNames) -> bool {
+    pub fn attend_to(&mut self, audiences: HashSet<PeerSelector>, port_names: PortNames) -> bool {
         let changed = self.audiences.renew(audiences);
         if !changed.is_empty() {
             self.segments = segments(&self.audiences);
@@ -144,7 +144,7 @@ impl Identities {
 }
 
 fn selecting<'a>(
-    audiences: impl Iterator<Item = (&'a Audience, u32)>,
+    audiences: impl Iterator<Item = (&'a PeerSelector, u32)>,
     profile: &Profile,
     ipcache: &IpCache,
 ) -> impl Iterator<Item = usize> {
@@ -155,7 +155,7 @@ fn selecting<'a>(
 }
 
 fn selection<'a>(
-    audiences: impl Iterator<Item = (&'a Audience, u32)>,
+    audiences: impl Iterator<Item = (&'a PeerSelector, u32)>,
     profile: &Profile,
     ipcache: &IpCache,
 ) -> FixedBitSet {
@@ -179,7 +179,7 @@ fn distinct_identity(
 }
 
 /// Cuts the address space wherever a block or an exception starts or ends.
-fn segments(audiences: &Numbers<Audience>) -> BTreeMap<Position, Arc<Identity>> {
+fn segments(audiences: &Numbers<PeerSelector>) -> BTreeMap<Position, Arc<Identity>> {
     // For each block: its audience, and how many of its own edges keep the sweep outside of it.
     let mut blocks: Vec<(usize, i32)> = Vec::new();
     let mut edges: BTreeMap<Position, Vec<(usize, i32)>> = BTreeMap::new();

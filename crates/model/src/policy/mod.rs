@@ -10,14 +10,16 @@ mod numbers;
 pub mod path;
 mod ranges;
 mod rules;
-mod spec;
+mod store;
 mod tables;
 pub mod verdict;
 
 pub use compiler::{Compiler, LocalEndpoint};
 pub use rules::{MAX_PEER_SELECTORS, Refusal};
-pub use spec::{Audience, Direction, Namespaces, Peer, Policies, Policy, Port, Rule};
-pub use tables::{ANYONE, Grant, PortPrefix, Subject, Tables, Tracked};
+pub use store::Policies;
+pub use tables::{PolicyKey, PortPrefix, Subject, Tables, Tracked, WILDCARD_IDENTITY};
+
+pub use crate::objects::network_policy::{Direction, Namespaces, Peer, PeerSelector, Policy, Port, Rule};
 
 #[cfg(test)]
 mod tests;

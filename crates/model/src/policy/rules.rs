@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::identities::{Identities, Identity, PortNames};
 use super::numbers::Numbers;
-use super::spec::{Audience, Direction, Policies, Policy, Port};
-use super::tables::{ANYONE, Grant, PortPrefix};
+use super::store::Policies;
+use super::tables::{PolicyKey, PortPrefix, WILDCARD_IDENTITY};
+use crate::objects::network_policy::{Direction, PeerSelector, Policy, Port};
 use crate::objects::{Name, NamedPort, Profile};
 
 /// How many distinct `from` and `to` lists the policies of one node's pods may have. It bounds an identity's size.
@@ -17,7 +18,7 @@ pub const MAX_PEER_SELECTORS: usize = 4095;
 pub enum Refusal {
     TooManyPeerSelectors,
     /// With the other policies of the same pod, it needs more grants than there is room for.
-    TooManyGrants,
+    TooManyEntries,
 }
 
 /// One of the node's pods, as far as policies can tell it from the others.
@@ -50,7 +51,7 @@ pub struct Relevant<'a> {
 pub fn relevant<'a>(
     policies: &'a Policies,
     tenants: impl Iterator<Item = &'a Tenant>,
-) -> (Vec<Relevant<'a>>, HashSet<Audience>) {
+) -> (Vec<Relevant<'a>>, HashSet<PeerSelector>) {
     let mut by_namespace: BTreeMap<&str, HashSet<&Tenant>> = BTreeMap::new();
     tenants.for_each(|tenant| _ = by_namespace.entry(tenant.namespace()).or_default().insert(tenant));
 
@@ -104,7 +105,7 @@ pub struct RuleSet(BTreeMap<Option<u32>, BTreeSet<Port>>);
 /// The rule set of each tenant and direction that is isolated.
 pub fn rule_sets<'a>(
     relevant: &[Relevant<'a>],
-    audiences: &Numbers<Audience>,
+    audiences: &Numbers<PeerSelector>,
 ) -> HashMap<(&'a Tenant, Direction), RuleSet> {
     let mut sets: HashMap<_, RuleSet> = HashMap::new();
     for (relevant, direction) in
@@ -145,11 +146,11 @@ fn resolve(wanted: &Port, ports: &[NamedPort]) -> impl Iterator<Item = Port> {
 }
 
 /// Spells out as many rule sets as fit in `capacity`, the smallest first. Also returns those that did not fit.
-pub fn grants(
+pub fn allowed(
     sets: &Numbers<RuleSet>,
     identities: &Identities,
     capacity: usize,
-) -> (HashMap<Grant, ()>, HashSet<u32>) {
+) -> (HashMap<PolicyKey, ()>, HashSet<u32>) {
     let mut members: HashMap<Option<u32>, Vec<(&Identity, u32)>> = HashMap::new();
     for (identity, number) in identities.numbers.iter() {
         let audiences = identity.audiences.ones().map(|audience| Some(audience as u32));
@@ -164,22 +165,22 @@ pub fn grants(
         .map(|(set, number)| (spell(set, number).take(capacity + 1).count(), number, set))
         .collect();
     sized.sort_unstable_by_key(|(size, number, _)| (*size, *number));
-    let (mut grants, mut refused) = (HashMap::new(), HashSet::new());
+    let (mut allowed, mut refused) = (HashMap::new(), HashSet::new());
     for (size, number, set) in sized {
-        if grants.len() + size <= capacity {
-            grants.extend(spell(set, number).map(|grant| (grant, ())));
+        if allowed.len() + size <= capacity {
+            allowed.extend(spell(set, number).map(|grant| (grant, ())));
         } else {
             refused.insert(number);
         }
     }
-    (grants, refused)
+    (allowed, refused)
 }
 
 fn spell_out<'a>(
     set: &'a RuleSet,
     rule_set: u32,
     members: &'a HashMap<Option<u32>, Vec<(&Identity, u32)>>,
-) -> impl Iterator<Item = Grant> {
+) -> impl Iterator<Item = PolicyKey> {
     let each_port = set.0.iter().flat_map(|(audience, ports)| ports.iter().map(move |port| (audience, port)));
     each_port.flat_map(move |(audience, port)| {
         let members = members.get(audience).map_or(&[][..], Vec::as_slice);
@@ -188,11 +189,11 @@ fn spell_out<'a>(
                 .flat_map(|(identity, number)| resolve(port, &identity.ports).map(|port| (*number, port)))
                 .collect(),
             (_, Some(_)) => members.iter().map(|(_, number)| (*number, port.clone())).collect(),
-            (_, None) => vec![(ANYONE, port.clone())],
+            (_, None) => vec![(WILDCARD_IDENTITY, port.clone())],
         };
-        let grants =
-            move |(identity, port)| prefixes(&port).map(move |ports| Grant { rule_set, identity, ports });
-        pairs.into_iter().flat_map(grants)
+        let allowed =
+            move |(identity, port)| prefixes(&port).map(move |ports| PolicyKey { rule_set, identity, ports });
+        pairs.into_iter().flat_map(allowed)
     })
 }
 

@@ -7,11 +7,11 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::ranges::aligned_blocks;
-use super::spec::Direction;
 use crate::net::Protocol;
+use crate::objects::network_policy::Direction;
 
 /// The identity that every address has besides its own.
-pub const ANYONE: u32 = 0;
+pub const WILDCARD_IDENTITY: u32 = 0;
 
 #[derive(Default)]
 pub struct Tables {
@@ -19,7 +19,7 @@ pub struct Tables {
     pub subjects: Tracked<IpAddr, Subject>,
     /// The longest match counts. Only a pod's own entry lies inside another, and has all the rights of that.
     pub identities: Tracked<IpNet, u32>,
-    pub grants: Tracked<Grant, ()>,
+    pub allowed: Tracked<PolicyKey, ()>,
 }
 
 /// A pod's rule sets. It has none for a direction in which it is not isolated.
@@ -30,7 +30,7 @@ pub struct Subject {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Grant {
+pub struct PolicyKey {
     pub rule_set: u32,
     pub identity: u32,
     /// `None` is every protocol.
@@ -72,21 +72,21 @@ impl Tables {
             })
         });
         around_port.chain([None]).any(|ports| {
-            let mut identities = identity.into_iter().chain([ANYONE]);
-            identities.any(|identity| self.grants.get(&Grant { rule_set, identity, ports }).is_some())
+            let mut identities = identity.into_iter().chain([WILDCARD_IDENTITY]);
+            identities.any(|identity| self.allowed.get(&PolicyKey { rule_set, identity, ports }).is_some())
         })
     }
 
     pub fn has_changes(&self) -> bool {
         !(self.subjects.changed.is_empty()
             && self.identities.changed.is_empty()
-            && self.grants.changed.is_empty())
+            && self.allowed.changed.is_empty())
     }
 
     pub fn forget_changes(&mut self) {
         self.subjects.changed = HashSet::new();
         self.identities.changed = HashSet::new();
-        self.grants.changed = HashSet::new();
+        self.allowed.changed = HashSet::new();
     }
 }
 

@@ -70,8 +70,8 @@ impl Node {
         let changes = self.ipcache.take_changes();
         self.compiler.tables.forget_changes();
         self.compiler.compile(&self.policies, &self.ipcache, &changes, local);
-        let Tables { subjects, identities, grants } = &self.compiler.tables;
-        [subjects.changes().len(), identities.changes().len(), grants.changes().len()]
+        let Tables { subjects, identities, allowed } = &self.compiler.tables;
+        [subjects.changes().len(), identities.changes().len(), allowed.changes().len()]
     }
 
     fn admits(&self, to: u32, from: u32) -> bool {
@@ -120,7 +120,7 @@ fn a_policy_past_a_limit_denies_and_spares_the_others() {
     let many_ports = (0..100).map(|step| Port::Range(Tcp, 80 + 2 * step, 80 + 2 * step)).collect();
     node.guard("huge", "db", vec![from_app("cache", many_ports)]);
     node.compile();
-    assert_eq!(node.refused(), [("shop/huge".into(), Refusal::TooManyGrants)]);
+    assert_eq!(node.refused(), [("shop/huge".into(), Refusal::TooManyEntries)]);
     assert_eq!([node.admits(0, 1), node.admits(1, 0)], [false, true]);
 
     let many_apps = (1..MAX_PEER_SELECTORS).map(|app| from_app(app, vec![Port::Any]));

@@ -5,9 +5,10 @@ use std::slice;
 
 use super::compiler::{Compiler, LocalEndpoint};
 use super::path::{Party, Path, Source};
-use super::spec::{Direction, Peer, Policies, Policy, Rule};
+use super::store::Policies;
 use crate::ipcache::{Changes, IpCache};
 use crate::net::{Family, Protocol};
+use crate::objects::network_policy::{Direction, Peer, Policy, Rule};
 use crate::objects::{Change, Name};
 use crate::settings::Capacities;
 
@@ -24,7 +25,7 @@ impl<'a> From<&'a Party> for End<'a> {
     }
 }
 
-pub struct Question<'a> {
+pub struct Query<'a> {
     pub from: End<'a>,
     pub to: End<'a>,
     pub port: (u16, Protocol),
@@ -35,7 +36,7 @@ pub type RuleName = (Name, usize);
 
 /// What the policies of one end say.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Judgement {
+pub struct Evaluation {
     pub allowed: bool,
     pub isolated_by: Vec<Name>,
     pub allowed_by: Vec<RuleName>,
@@ -45,39 +46,39 @@ pub struct Judgement {
 
 impl Path {
     /// What the client's policies say: of the first destination that they deny, or else of the last.
-    pub fn egress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Judgement {
-        let mut judgement = Judgement::default();
+    pub fn egress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Evaluation {
+        let mut evaluation = Evaluation::default();
         for (to, port) in &self.egress {
-            let question = Question { from: client.into(), to: to.into(), port: (*port, self.port.1) };
-            judgement = question.judge(Direction::Egress, policies, ipcache);
-            if !judgement.allowed {
+            let query = Query { from: client.into(), to: to.into(), port: (*port, self.port.1) };
+            evaluation = query.evaluate(Direction::Egress, policies, ipcache);
+            if !evaluation.allowed {
                 break;
             }
         }
-        judgement.allowed |= self.is_to_itself(client);
-        judgement
+        evaluation.allowed |= self.is_to_itself(client);
+        evaluation
     }
 
     /// What the server's policies say of the source that they see.
-    pub fn ingress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Judgement {
+    pub fn ingress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Evaluation {
         let ask = |from| {
-            let question = Question { from, to: (&self.server).into(), port: self.port };
-            question.judge(Direction::Ingress, policies, ipcache)
+            let query = Query { from, to: (&self.server).into(), port: self.port };
+            query.evaluate(Direction::Ingress, policies, ipcache)
         };
         let at = |address: &IpAddr| End { pod: None, address: Some(*address) };
-        let mut judgement = match &self.source {
+        let mut evaluation = match &self.source {
             Source::Client | Source::Hairpin { .. } => ask(client.into()),
-            Source::OwnNode { .. } => Judgement { allowed: true, ..ask(client.into()) },
-            Source::OutOfRange(_) => Judgement::default(),
+            Source::OwnNode { .. } => Evaluation { allowed: true, ..ask(client.into()) },
+            Source::OutOfRange(_) => Evaluation::default(),
             Source::Masqueraded { address, .. } | Source::Forwarded { gateway: address, .. } => {
                 ask(at(address))
             }
             Source::NodeSocket { gateway, addresses, .. } => {
-                addresses.iter().map(|address| ask(at(address))).fold(ask(at(gateway)), Judgement::or)
+                addresses.iter().map(|address| ask(at(address))).fold(ask(at(gateway)), Evaluation::or)
             }
         };
-        judgement.allowed |= self.is_to_itself(client);
-        judgement
+        evaluation.allowed |= self.is_to_itself(client);
+        evaluation
     }
 
     /// No policy keeps a pod from itself. Two ends of one workload without addresses are two of its replicas.
@@ -87,7 +88,7 @@ impl Path {
     }
 }
 
-impl Judgement {
+impl Evaluation {
     fn or(mut self, other: Self) -> Self {
         self.allowed |= other.allowed;
         self.allowed_by.extend(other.allowed_by);
@@ -97,15 +98,15 @@ impl Judgement {
     }
 }
 
-impl Question<'_> {
+impl Query<'_> {
     /// `Egress` asks the client's policies, and `Ingress` the server's.
-    pub fn judge(&self, direction: Direction, policies: &Policies, ipcache: &IpCache) -> Judgement {
+    pub fn evaluate(&self, direction: Direction, policies: &Policies, ipcache: &IpCache) -> Evaluation {
         let (subject, peer) = match direction {
             Direction::Egress => (self.from, self.to),
             Direction::Ingress => (self.to, self.from),
         };
         let Some(cached) = subject.pod.and_then(|name| ipcache.pod(name)) else {
-            return Judgement { allowed: true, ..Judgement::default() };
+            return Evaluation { allowed: true, ..Evaluation::default() };
         };
         let family = subject.address.or(peer.address).map_or(Family::V4, Family::of);
         let [subject_address, peer_address] =
@@ -124,21 +125,21 @@ impl Question<'_> {
             compiler.tables.allow(subject_address, direction, peer_address, self.port)
         };
 
-        let mut judgement = Judgement::default();
+        let mut evaluation = Evaluation::default();
         for (name, policy) in policies.isolating(&cached.pod.profile, direction) {
-            judgement.isolated_by.push(name.clone());
+            evaluation.isolated_by.push(name.clone());
             for (place, rule) in policy.rules(direction).into_iter().flatten().enumerate() {
                 let assuming =
                     |inside| if peer.address.is_some() { rule.clone() } else { decided(rule, inside) };
                 if allow(assuming(false)) {
-                    judgement.allowed_by.push((name.clone(), place));
+                    evaluation.allowed_by.push((name.clone(), place));
                 } else if peer.address.is_none() && allow(assuming(true)) {
-                    judgement.undecided.push((name.clone(), place));
+                    evaluation.undecided.push((name.clone(), place));
                 }
             }
         }
-        judgement.allowed = judgement.isolated_by.is_empty() || !judgement.allowed_by.is_empty();
-        judgement
+        evaluation.allowed = evaluation.isolated_by.is_empty() || !evaluation.allowed_by.is_empty();
+        evaluation
     }
 }
 

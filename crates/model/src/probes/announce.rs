@@ -10,12 +10,10 @@ use std::time::Duration;
 
 use super::{FAST, Probe, Probes, rendezvous_score};
 use crate::network::{Facts, Peer};
+use crate::services::Eligible;
 
 /// If this many in a row are dead, a second node answering does less harm than none.
 const PREDECESSORS: usize = 8;
-
-/// The nodes that may answer for an address; `None` stands for all.
-pub type Eligible = Option<BTreeSet<Box<str>>>;
 
 #[derive(Default)]
 pub struct Announcer {

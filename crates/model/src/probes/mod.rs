@@ -7,7 +7,7 @@ mod announce;
 mod paths;
 mod reach;
 
-pub use announce::{Announcer, Eligible};
+pub use announce::Announcer;
 pub use paths::Paths;
 pub use reach::Reachability;
 

@@ -5,6 +5,7 @@ use crate::network::{Address, Device, Host, Path, Plan, Route, Tunnels, Via};
 use crate::objects::{Name, Node, NodeClaim};
 use crate::reason::Reason;
 use crate::report::Reach;
+use crate::services::Eligible;
 use crate::settings::Settings;
 
 const ROUND: Duration = Duration::from_millis(100);

@@ -8,12 +8,12 @@ use crate::objects::{Endpoint, EndpointSlice, ServicePort, TrafficPolicy};
 
 /// Where the choosing node stands.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Place {
+pub struct Topology {
     pub node: Box<str>,
     pub zone: Option<Box<str>>,
 }
 
-impl Place {
+impl Topology {
     pub(super) fn hosts(&self, endpoint: &Endpoint) -> bool {
         endpoint.node.as_ref() == Some(&self.node)
     }
@@ -52,10 +52,10 @@ impl<'a> Candidates<'a> {
     }
 
     /// Sorted, and without the duplicates that slices hold while an endpoint moves between them.
-    pub fn choose(&self, policy: TrafficPolicy, place: &Place) -> Vec<SocketAddr> {
-        let allowed = |endpoint: &Endpoint| policy == TrafficPolicy::Cluster || place.hosts(endpoint);
+    pub fn choose(&self, policy: TrafficPolicy, topology: &Topology) -> Vec<SocketAddr> {
+        let allowed = |endpoint: &Endpoint| policy == TrafficPolicy::Cluster || topology.hosts(endpoint);
         let preferred = match policy {
-            TrafficPolicy::Cluster => self.hinted(place),
+            TrafficPolicy::Cluster => self.hinted(topology),
             TrafficPolicy::Local => Vec::new(),
         };
         if !preferred.is_empty() {
@@ -69,14 +69,14 @@ impl<'a> Candidates<'a> {
     }
 
     /// Hints count only if every ready endpoint has them; otherwise the controller is midway.
-    fn hinted(&self, place: &Place) -> Vec<SocketAddr> {
+    fn hinted(&self, topology: &Topology) -> Vec<SocketAddr> {
         let ready = || self.0.iter().map(|(endpoint, _)| endpoint).filter(|endpoint| endpoint.ready);
         let by_node = ready().all(|endpoint| !endpoint.hinted_nodes.is_empty())
-            && ready().any(|endpoint| place.is_hinted_node(endpoint));
+            && ready().any(|endpoint| topology.is_hinted_node(endpoint));
         if by_node {
-            self.select(|endpoint| endpoint.ready && place.is_hinted_node(endpoint))
+            self.select(|endpoint| endpoint.ready && topology.is_hinted_node(endpoint))
         } else if ready().all(|endpoint| !endpoint.hinted_zones.is_empty()) {
-            self.select(|endpoint| endpoint.ready && place.is_hinted_zone(endpoint))
+            self.select(|endpoint| endpoint.ready && topology.is_hinted_zone(endpoint))
         } else {
             Vec::new()
         }

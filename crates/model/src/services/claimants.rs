@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::admission::Topic;
 use super::frontends::{Claim, FrontendKey, Rank};
@@ -20,10 +20,10 @@ pub(super) struct Judged {
 #[derive(Default)]
 pub(super) struct Claimants {
     /// Sorted, so that the first wins.
-    by_key: HashMap<FrontendKey, Vec<(Rank, Rc<Owner>)>>,
-    by_topic: BTreeMap<Topic, HashSet<Rc<Owner>>>,
-    entries: HashMap<Rc<Owner>, Entry>,
-    objections: BTreeMap<Rc<Owner>, BTreeSet<(Objection, FrontendKey)>>,
+    by_key: HashMap<FrontendKey, Vec<(Rank, Arc<Owner>)>>,
+    by_topic: BTreeMap<Topic, HashSet<Arc<Owner>>>,
+    entries: HashMap<Arc<Owner>, Entry>,
+    objections: BTreeMap<Arc<Owner>, BTreeSet<(Objection, FrontendKey)>>,
 }
 
 /// Where an owner is listed.
@@ -34,7 +34,7 @@ struct Entry {
 
 impl Claimants {
     /// Replaces all of an owner's claims.
-    pub fn set(&mut self, owner: &Rc<Owner>, judged: Judged) {
+    pub fn set(&mut self, owner: &Arc<Owner>, judged: Judged) {
         self.forget(owner);
         for (objection, key) in judged.objections {
             self.object(owner, objection, key);
@@ -57,7 +57,7 @@ impl Claimants {
         }
     }
 
-    pub fn winner(&self, key: &FrontendKey) -> Option<&Rc<Owner>> {
+    pub fn winner(&self, key: &FrontendKey) -> Option<&Arc<Owner>> {
         self.by_key.get(key)?.first().map(|(_, owner)| owner)
     }
 
@@ -65,7 +65,7 @@ impl Claimants {
         self.entries.get(owner).map_or(&[], |entry| &entry.keys)
     }
 
-    pub fn concerned_with(&self, topics: RangeInclusive<Topic>) -> impl Iterator<Item = &Rc<Owner>> {
+    pub fn concerned_with(&self, topics: RangeInclusive<Topic>) -> impl Iterator<Item = &Arc<Owner>> {
         self.by_topic.range(topics).flat_map(|(_, owners)| owners)
     }
 
@@ -76,11 +76,11 @@ impl Claimants {
             .filter_map(|(owner, all)| all.first().map(|(objection, key)| (&**owner, *objection, *key)))
     }
 
-    fn object(&mut self, owner: &Rc<Owner>, objection: Objection, key: FrontendKey) {
+    fn object(&mut self, owner: &Arc<Owner>, objection: Objection, key: FrontendKey) {
         self.objections.entry(owner.clone()).or_default().insert((objection, key));
     }
 
-    fn forget(&mut self, owner: &Rc<Owner>) {
+    fn forget(&mut self, owner: &Arc<Owner>) {
         self.objections.remove(owner);
         let Some(Entry { keys, topics }) = self.entries.remove(owner) else { return };
         for key in keys {

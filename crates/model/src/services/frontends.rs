@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::backends::{Candidates, Place};
+use super::backends::{Candidates, Topology};
 use crate::net::{Family, Protocol};
 use crate::objects::{EndpointSlice, Service, ServicePort, TrafficPolicy};
 
@@ -84,14 +84,14 @@ pub(super) struct Claim {
     pub key: FrontendKey,
     pub rank: Rank,
     pub clients: Clients,
-    pub backends: Rc<[SocketAddr]>,
-    pub outside_backends: Option<Rc<[SocketAddr]>>,
+    pub backends: Arc<[SocketAddr]>,
+    pub outside_backends: Option<Arc<[SocketAddr]>>,
     pub affinity_seconds: Option<u32>,
-    pub source_ranges: Option<Rc<[IpNet]>>,
+    pub source_ranges: Option<Arc<[IpNet]>>,
 }
 
 impl Claim {
-    fn new(key: FrontendKey, rank: Rank, backends: Rc<[SocketAddr]>) -> Self {
+    fn new(key: FrontendKey, rank: Rank, backends: Arc<[SocketAddr]>) -> Self {
         Self {
             key,
             rank,
@@ -120,19 +120,19 @@ pub(super) fn count_of_service(service: &Service) -> usize {
 pub(super) fn of_service(
     service: &Service,
     slices: &[&EndpointSlice],
-    place: &Place,
+    topology: &Topology,
     limit: usize,
 ) -> Vec<Claim> {
     let pairs = service.cluster_ips.iter().flat_map(|ip| service.ports.iter().map(move |port| (*ip, port)));
     let ports: Vec<_> =
-        pairs.take(limit).map(|(ip, port)| PortClaims::new(service, ip, port, slices, place)).collect();
+        pairs.take(limit).map(|(ip, port)| PortClaims::new(service, ip, port, slices, topology)).collect();
     let [v4_ranges, v6_ranges] = Family::BOTH.map(|family| source_ranges(service, family));
 
     let cluster_ips = ports.iter().map(|port| port.internal.clone());
     let undefined_ports = service
         .cluster_ips
         .iter()
-        .map(|&address| Claim::new(FrontendKey { address, port: None }, Rank::ClusterIp, Rc::default()));
+        .map(|&address| Claim::new(FrontendKey { address, port: None }, Rank::ClusterIp, Arc::default()));
     let node_ports = ports
         .iter()
         .filter_map(|port| Some(port.at(port.family.unspecified(), port.port.node_port?, Rank::NodePort)));
@@ -168,16 +168,16 @@ impl<'a> PortClaims<'a> {
         cluster_ip: IpAddr,
         port: &'a ServicePort,
         slices: &[&EndpointSlice],
-        place: &Place,
+        topology: &Topology,
     ) -> Self {
         let family = Family::of(cluster_ip);
         let candidates = Candidates::new(slices, port, family);
         let local =
-            |policy| (policy == TrafficPolicy::Local).then(|| candidates.choose(policy, place).into());
+            |policy| (policy == TrafficPolicy::Local).then(|| candidates.choose(policy, topology).into());
         let key = FrontendKey { address: cluster_ip, port: Some((port.port, port.protocol)) };
         let any = Claim {
             affinity_seconds: service.affinity_seconds,
-            ..Claim::new(key, Rank::ClusterIp, candidates.choose(TrafficPolicy::Cluster, place).into())
+            ..Claim::new(key, Rank::ClusterIp, candidates.choose(TrafficPolicy::Cluster, topology).into())
         };
         let backends = local(service.internal_policy).unwrap_or_else(|| any.backends.clone());
         Self {
@@ -200,9 +200,9 @@ impl<'a> PortClaims<'a> {
 }
 
 /// Ranges of one family only leave the other open, as they do under kube-proxy.
-fn source_ranges(service: &Service, family: Family) -> Option<Rc<[IpNet]>> {
+fn source_ranges(service: &Service, family: Family) -> Option<Arc<[IpNet]>> {
     let all = service.source_ranges.as_ref()?;
-    let own: Rc<[_]> = all.iter().filter(|range| family.has(range.addr())).map(IpNet::trunc).collect();
+    let own: Arc<[_]> = all.iter().filter(|range| family.has(range.addr())).map(IpNet::trunc).collect();
     (all.is_empty() || !own.is_empty()).then_some(own)
 }
 

@@ -13,11 +13,11 @@ mod owner;
 mod shares;
 mod table;
 
-pub use backends::Place;
+pub use backends::Topology;
 pub use frontends::{Clients, Frontend, FrontendKey, HostPort};
 pub use owner::Owner;
 pub use shares::Cut;
-pub use table::{HealthCheck, ServiceTable};
+pub use table::{Eligible, HealthCheck, ServiceTable};
 
 #[cfg(test)]
 mod tests;

@@ -2,7 +2,7 @@
 //! and pods, then among an owner's lists. The outcome depends on what is wanted, never on the order of asking.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::frontends::{Claim, Frontend, FrontendKey};
 use super::owner::Owner;
@@ -34,14 +34,14 @@ impl Room {
     }
 
     /// Asks for room for the lists of `claims`.
-    pub fn want_lists(&mut self, owner: &Rc<Owner>, claims: &[Claim]) {
+    pub fn want_lists(&mut self, owner: &Arc<Owner>, claims: &[Claim]) {
         self.backends.want(owner, backend_counts(claims).sum());
         self.members.want(owner, member_counts(claims).sum());
         self.source_ranges.want(owner, range_counts(claims).sum());
     }
 
     /// Returns the owners whose lists are now cut otherwise.
-    pub fn settle_lists(&mut self) -> BTreeSet<Rc<Owner>> {
+    pub fn settle_lists(&mut self) -> BTreeSet<Arc<Owner>> {
         [&mut self.backends, &mut self.members, &mut self.source_ranges]
             .into_iter()
             .flat_map(Shares::settle)
@@ -110,14 +110,14 @@ pub(super) struct Shares {
     wanted: usize,
     tenants: BTreeMap<Box<str>, Tenant>,
     /// What is granted, where that is less than is wanted.
-    cuts: BTreeMap<Rc<Owner>, usize>,
+    cuts: BTreeMap<Arc<Owner>, usize>,
     is_settled: bool,
 }
 
 #[derive(Default)]
 struct Tenant {
     wanted: usize,
-    owners: BTreeMap<Rc<Owner>, usize>,
+    owners: BTreeMap<Arc<Owner>, usize>,
 }
 
 impl Shares {
@@ -125,7 +125,7 @@ impl Shares {
         Self { map, capacity, wanted: 0, tenants: BTreeMap::new(), cuts: BTreeMap::new(), is_settled: true }
     }
 
-    pub fn want(&mut self, owner: &Rc<Owner>, entries: usize) {
+    pub fn want(&mut self, owner: &Arc<Owner>, entries: usize) {
         let tenant = self.tenants.entry(owner.tenant().into()).or_default();
         let before = if entries > 0 {
             tenant.owners.insert(owner.clone(), entries)
@@ -142,13 +142,13 @@ impl Shares {
     }
 
     /// Returns the owners whose limit has changed. Costs nothing while everything fits.
-    pub fn settle(&mut self) -> Vec<Rc<Owner>> {
+    pub fn settle(&mut self) -> Vec<Arc<Owner>> {
         if std::mem::replace(&mut self.is_settled, true) {
             return Vec::new();
         }
         let cuts = if self.wanted > self.capacity as usize { self.divide() } else { BTreeMap::new() };
         let before = std::mem::replace(&mut self.cuts, cuts);
-        let has_changed = |owner: &&Rc<Owner>| before.get(*owner) != self.cuts.get(*owner);
+        let has_changed = |owner: &&Arc<Owner>| before.get(*owner) != self.cuts.get(*owner);
         before.keys().chain(self.cuts.keys()).filter(has_changed).cloned().collect()
     }
 
@@ -156,7 +156,7 @@ impl Shares {
         self.cuts.get(owner).copied().unwrap_or(usize::MAX)
     }
 
-    fn divide(&self) -> BTreeMap<Rc<Owner>, usize> {
+    fn divide(&self) -> BTreeMap<Arc<Owner>, usize> {
         let shares = max_min(self.capacity as usize, self.tenants.values().map(|tenant| tenant.wanted));
         let short = self.tenants.values().zip(shares).filter(|(tenant, share)| *share < tenant.wanted);
         short

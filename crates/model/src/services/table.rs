@@ -2,18 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::admission::{Admission, Topic};
-use super::backends::{Place, serving_nodes};
+use super::backends::{Topology, serving_nodes};
 use super::claimants::{Claimants, Judged};
 use super::frontends::{self, Claim, Frontend, FrontendKey, HostPort, Rank};
 use super::owner::{Owner, is_the_api};
 use super::shares::{Cut, Room};
 use crate::objects::{Change, EndpointSlice, Name, Node, Service, TrafficPolicy};
-use crate::probes::Eligible;
 use crate::report::Problem;
 use crate::settings::Settings;
+
+/// The nodes that may announce a LoadBalancer address; `None` stands for all.
+pub type Eligible = Option<BTreeSet<Box<str>>>;
 
 /// What a load balancer is told on a Service's `healthCheckNodePort`.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,14 +26,14 @@ pub struct HealthCheck {
 
 pub struct ServiceTable {
     me: Name,
-    place: Place,
-    services: HashMap<Name, (Rc<Owner>, Box<Service>)>,
-    slices: HashMap<Rc<Name>, Box<EndpointSlice>>,
-    slices_by_service: HashMap<Name, Vec<Rc<Name>>>,
+    topology: Topology,
+    services: HashMap<Name, (Arc<Owner>, Box<Service>)>,
+    slices: HashMap<Arc<Name>, Box<EndpointSlice>>,
+    slices_by_service: HashMap<Name, Vec<Arc<Name>>>,
     /// By veth.
-    host_ports: HashMap<Box<str>, (Rc<Owner>, Vec<Claim>)>,
+    host_ports: HashMap<Box<str>, (Arc<Owner>, Vec<Claim>)>,
 
-    changed: HashSet<Rc<Owner>>,
+    changed: HashSet<Arc<Owner>>,
     admission: Admission,
     claimants: Claimants,
     room: Room,
@@ -43,7 +45,7 @@ pub struct ServiceTable {
 impl ServiceTable {
     pub fn new(me: Name, settings: &Settings) -> Self {
         Self {
-            place: Place { node: me.name.clone(), zone: None },
+            topology: Topology { node: me.name.clone(), zone: None },
             services: HashMap::new(),
             slices: HashMap::new(),
             slices_by_service: HashMap::new(),
@@ -61,8 +63,9 @@ impl ServiceTable {
 
     pub fn apply_node(&mut self, change: Change<Node>) {
         for (name, node) in change.into_edits(self.admission.node_names()) {
-            if let Some(own) = node.as_ref().filter(|node| name == self.me && node.zone != self.place.zone) {
-                self.place.zone.clone_from(&own.zone);
+            if let Some(own) = node.as_ref().filter(|node| name == self.me && node.zone != self.topology.zone)
+            {
+                self.topology.zone.clone_from(&own.zone);
                 self.changed.extend(self.services.values().map(|(owner, _)| owner.clone()));
             }
             self.admission.set_node(name, node.as_ref());
@@ -78,7 +81,7 @@ impl ServiceTable {
             self.changed.extend(old_owner);
             self.admission.replace_service(old.as_deref(), service.as_ref());
             if let Some(service) = service {
-                let owner = Rc::new(Owner::service(&name, &service));
+                let owner = Arc::new(Owner::service(&name, &service));
                 self.changed.insert(owner.clone());
                 self.services.insert(name, (owner, Box::new(service)));
             }
@@ -102,7 +105,7 @@ impl ServiceTable {
                 if is_the_api(&slice.service) {
                     self.reserve_api_servers(slice.sockets());
                 }
-                let name = Rc::new(name);
+                let name = Arc::new(name);
                 self.slices_by_service.entry(slice.service.clone()).or_default().push(name.clone());
                 self.touch(&slice.service);
                 self.slices.insert(name, Box::new(slice));
@@ -114,7 +117,7 @@ impl ServiceTable {
     pub fn set_host_ports(&mut self, pod: &Name, veth: &str, addresses: &[IpAddr], ports: &[HostPort]) {
         self.changed.extend(self.host_ports.remove(veth).map(|(owner, _)| owner));
         if !ports.is_empty() {
-            let owner = Rc::new(Owner::pod(pod, veth));
+            let owner = Arc::new(Owner::pod(pod, veth));
             self.changed.insert(owner.clone());
             self.host_ports.insert(veth.into(), (owner, frontends::of_pod(addresses, ports)));
         }
@@ -269,7 +272,7 @@ impl ServiceTable {
         {
             // Terminating endpoints still serve, but the load balancer should move on.
             let endpoints = self.slices_of(name).into_iter().flat_map(|slice| &slice.endpoints);
-            let local = endpoints.filter(|endpoint| endpoint.ready && self.place.hosts(endpoint));
+            let local = endpoints.filter(|endpoint| endpoint.ready && self.topology.hosts(endpoint));
             let count = local.map(|endpoint| endpoint.address).collect::<HashSet<_>>().len();
             self.health_checks.insert(name.clone(), (port, count));
         }
@@ -296,7 +299,9 @@ impl ServiceTable {
     fn judge(&self, owner: &Owner) -> Judged {
         let (service, limit) = (self.service_of(owner), self.room.frontends.limit(owner));
         let claims = match service {
-            Some(service) => frontends::of_service(service, &self.slices_of(&owner.name), &self.place, limit),
+            Some(service) => {
+                frontends::of_service(service, &self.slices_of(&owner.name), &self.topology, limit)
+            }
             None => self.host_ports_of(owner).iter().take(limit).cloned().collect(),
         };
         let (mut judged, mut seen) = (Judged::default(), HashSet::new());

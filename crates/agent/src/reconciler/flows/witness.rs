@@ -109,7 +109,7 @@ impl<'a> Witness<'a> {
             layout::EVENT_AUDIT => Kind::Audited(self.denial(event, &source, &destination)),
             _ => return None,
         };
-        let (dialled, protocol) = (SocketAddr::from(event.dialled), Protocol::from_number(tuple.protocol));
+        let (dialled, protocol) = (SocketAddr::from(event.frontend), Protocol::from_number(tuple.protocol));
         let service = match kind {
             _ if dialled.port() != 0 => self.service(dialled, protocol, true),
             // It may have been dropped on its way to a Service, before it had a backend.

@@ -36,7 +36,7 @@ fn kinds(heard: &[(event, Vec<u8>)]) -> Vec<event_kind> {
 fn ends(event: &event) -> [SocketAddr; 3] {
     let end = |address: address, port: u16| SocketAddr::new(IpAddr::from(address), u16::from_be(port));
     let tuple { source, destination, source_port, destination_port, .. } = event.tuple;
-    [end(source, source_port), end(destination, destination_port), event.dialled.into()]
+    [end(source, source_port), end(destination, destination_port), event.frontend.into()]
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn note(bench: &Bench, holder: Option<u64>, after_a_gap: bool) {
     let [own, far] = [POD, FAR_POD].map(|pod| bench.family.ip(pod));
     let holder_of = |address| if address == far { holder } else { (address == own).then_some(0) };
     let listed = [own, far].into_iter().filter(|address| !after_a_gap || holder_of(*address).is_some());
-    bench.node.maps.note_holders(holder_of, &HashSet::from_iter(listed), after_a_gap).unwrap();
+    bench.node.maps.update_address_owners(holder_of, &HashSet::from_iter(listed), after_a_gap).unwrap();
 }
 
 /// Opens a flow from `POD`, and returns the server's next packet.

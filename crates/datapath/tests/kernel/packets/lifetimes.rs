@@ -129,7 +129,7 @@ fn each_kind_of_flow_expires_in_its_time_and_is_then_swept() {
             for (seconds, alive) in [(lifetime - 8, true), (9, false)] {
                 bench.let_pass(seconds);
                 assert_eq!(bench.send(FromPod(POD), &probe).fate == Delivered(NEIGHBOUR), alive, "{name}");
-                let left = bench.node.maps.sweep_flows().unwrap().entries as usize;
+                let left = bench.node.maps.collect_conntrack_garbage().unwrap().entries as usize;
                 assert_eq!((left, bench.flow_entries()), if alive { (2, 2) } else { (0, 0) }, "{name}");
             }
         }
@@ -169,7 +169,7 @@ fn a_flow_table_of_another_size_inherits_every_connection() {
 fn the_next_holder_of_an_address_inherits_no_flow() {
     on_the_bench(|bench| {
         connect(bench, Tcp, CLIENT);
-        let forget = |pod| bench.node.maps.forget_flows_of(&[bench.family.ip(pod)].into()).unwrap();
+        let forget = |pod| bench.node.maps.flush_conntrack_of(&[bench.family.ip(pod)].into()).unwrap();
         forget(FAR_POD);
         assert_eq!(bench.flow_entries(), 2);
         forget(NEIGHBOUR);

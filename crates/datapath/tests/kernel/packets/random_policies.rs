@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use bootlace_lab_policies::{Cluster, Dice};
 use bootlace_model::net::Family;
 use bootlace_model::policy::Direction;
-use bootlace_model::policy::verdict::{End, Question};
+use bootlace_model::policy::verdict::{End, Query};
 use serde_json::{Value, json};
 
 use super::*;
@@ -137,9 +137,9 @@ impl History {
 
         if from != to && self.dice.rng.u8(..16) == 0 {
             let end = |address| End { pod: enforcer.name_at(address), address: Some(address) };
-            let question = Question { from: end(from), to: end(to), port: (port, protocol) };
+            let query = Query { from: end(from), to: end(to), port: (port, protocol) };
             let answers = [Direction::Egress, Direction::Ingress]
-                .map(|direction| question.judge(direction, &enforcer.policies, &enforcer.ipcache).allowed);
+                .map(|direction| query.evaluate(direction, &enforcer.policies, &enforcer.ipcache).allowed);
             assert_eq!(
                 answers,
                 naive,

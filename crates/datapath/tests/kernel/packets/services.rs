@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
 
-use bootlace_datapath::bpf::layout::{FIRST_KERNEL_NAT_PORT, MARK_FROM_ROUTER, MARK_MASQUERADE, MARK_SEEN};
+use bootlace_datapath::bpf::layout::{
+    FIRST_KERNEL_NAT_PORT, MARK_MASQUERADE, MARK_SEEN, MARK_SNAT_TO_GATEWAY,
+};
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Sctp, Tcp, Udp};
 use bootlace_model::services::{Clients, Frontend, FrontendKey};
@@ -28,7 +30,15 @@ fn requests_reach_the_backend_and_replies_come_from_the_frontend() {
         (pod, CLIENT, SERVICE, host_backend, Passed(MARK_SEEN), ToPod(POD), Passed(0)),
         (pod, CLIENT, SERVICE, far_host_backend, Passed(masqueraded), ToPod(POD), Passed(0)),
         (FromUplink, OUTSIDE_CLIENT, NODE_PORT, BACKEND, Delivered(NEIGHBOUR), neighbour, Forwarded),
-        (FromUplink, OUTSIDE_CLIENT, NODE_PORT, FAR_BACKEND, Passed(MARK_FROM_ROUTER), ToUplink, Passed(0)),
+        (
+            FromUplink,
+            OUTSIDE_CLIENT,
+            NODE_PORT,
+            FAR_BACKEND,
+            Passed(MARK_SNAT_TO_GATEWAY),
+            ToUplink,
+            Passed(0),
+        ),
         (FromUplink, OUTSIDE_CLIENT, NODE_PORT, host_backend, Passed(MARK_SEEN), ToUplink, Passed(0)),
         (FromUplink, OUTSIDE_CLIENT, NODE_PORT, far_host_backend, Passed(masqueraded), ToUplink, Passed(0)),
         (ToUplink, at(HOST, 700), SERVICE, far_host_backend, Injected(MARK_SEEN), FromUplink, Injected(0)),

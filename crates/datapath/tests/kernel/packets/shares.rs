@@ -110,7 +110,7 @@ fn a_client_is_refused_beyond_its_share_and_gets_room_back_with_no_agent() {
         // Three quarters of the pool, which is three quarters of the table.
         assert_eq!(admitted, bench.node.settings.bpf.flows / 2 * 9 / 16);
         assert!(fates[admitted as usize..].iter().all(|fate| *fate == OVER_ITS_SHARE));
-        assert!(!bench.node.maps.flows_are_crowded());
+        assert!(!bench.node.maps.conntrack_is_crowded());
 
         let oldest = Packet::first(Tcp, at(GREEDY, 10_000), FAR_BACKEND);
         bench.send(FromPod(GREEDY), &oldest.with_flags(RST));
@@ -136,7 +136,7 @@ fn the_programs_keep_the_accounts_that_a_sweep_would() {
             bench.send(FromPod(NEIGHBOUR), &packet.to(BACKEND).reply());
         }
         let kept = totals(bench);
-        bench.node.maps.sweep_flows().unwrap();
+        bench.node.maps.collect_conntrack_garbage().unwrap();
         assert_eq!(kept, totals(bench));
         assert!(kept.connections > 0 && kept.short_lived > 0, "{kept:?}");
     });
@@ -147,7 +147,7 @@ fn a_crowded_table_gives_up_connections_that_were_silent_for_a_day() {
     with_a_small_table(|bench| {
         let idle = connect(bench, Tcp, CLIENT);
         bench.let_pass(2 * 86_400);
-        bench.node.maps.sweep_flows().unwrap();
+        bench.node.maps.collect_conntrack_garbage().unwrap();
         assert_carried(bench, &idle);
 
         flood(bench).for_each(|port| _ = shake_hands(bench, port));
@@ -156,10 +156,10 @@ fn a_crowded_table_gives_up_connections_that_were_silent_for_a_day() {
             bench.send(FromUplink, &syn);
             bench.send(FromPod(NEIGHBOUR), &syn.next().reply());
         }
-        assert!(bench.node.maps.flows_are_crowded(), "{:?}", totals(bench));
+        assert!(bench.node.maps.conntrack_is_crowded(), "{:?}", totals(bench));
         bench.let_pass(2 * 86_400);
         assert_carried(bench, &idle);
-        bench.node.maps.sweep_flows().unwrap();
+        bench.node.maps.collect_conntrack_garbage().unwrap();
         assert_eq!(totals(bench).connections, 1);
     });
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::bail;
 use bootlace_model::net::Protocol;
 use bootlace_model::policy::path::{self, Source, Through};
-use bootlace_model::policy::verdict::{Judgement, RuleName};
+use bootlace_model::policy::verdict::{Evaluation, RuleName};
 use bootlace_model::policy::{Direction, Policies};
 use serde::Serialize;
 
@@ -137,7 +137,7 @@ impl Path {
         let from_its_node = matches!(path.source, Source::OwnNode { .. })
             .then_some("sockets on a pod's own node may always reach it");
 
-        let mut side = |judgement: Judgement, direction, own: &path::Party, peer, exemption| {
+        let mut side = |judgement: Evaluation, direction, own: &path::Party, peer, exemption| {
             if !judgement.allowed && !judgement.undecided.is_empty() {
                 let (peer, rules) = (trace.label(peer), in_words(&judgement.undecided, direction));
                 notes.push(format!(
@@ -213,7 +213,7 @@ impl SeenAs {
 }
 
 impl Side {
-    fn new(judgement: &Judgement, direction: Direction, is_pod: bool, exemption: Option<&str>) -> Self {
+    fn new(judgement: &Evaluation, direction: Direction, is_pod: bool, exemption: Option<&str>) -> Self {
         let isolated_by: Vec<_> = judgement.isolated_by.iter().map(ToString::to_string).collect();
         let end = if direction == Direction::Egress { "the client" } else { "the server" };
         let reason = match exemption {

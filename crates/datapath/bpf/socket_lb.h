@@ -37,7 +37,7 @@ INLINE void set_socket_peer(struct bpf_sock_addr *ctx, bool ipv6, const struct b
 
 // Before Linux 6.6 this hook overwrites the address that a client in the kernel has saved, so a mount would
 // reconnect to its first backend for ever. Nothing but the port tells such a socket from others.
-INLINE bool is_dialled_by_the_kernel(__be16 port) {
+INLINE bool is_kernel_client_port(__be16 port) {
     switch (bpf_ntohs(port)) {
     case 139:  // SMB over NetBIOS
     case 445:  // SMB
@@ -60,33 +60,33 @@ INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
     if (!host && !bpf_map_lookup_elem(&pod_namespaces, &netns))
         return ALLOW;
 
-    struct dialled call = {.frontend = socket_peer(ctx, ipv6)};
-    const bool loopback = is_loopback(&call.frontend.address);
+    struct socket_nat nat = {.frontend = socket_peer(ctx, ipv6)};
+    const bool loopback = is_loopback(&nat.frontend.address);
     struct service service;
-    if ((loopback && !host) || !find_service(&service, &call.frontend.address, call.frontend.port,
-                                             IPPROTO_TCP, SCOPE_INSIDE, loopback))
+    if ((loopback && !host) || !find_service(&service, &nat.frontend.address, nat.frontend.port, IPPROTO_TCP,
+                                             SCOPE_INSIDE, loopback))
         return ALLOW;
-    if (!loopback && is_dialled_by_the_kernel(call.frontend.port))
+    if (!loopback && is_kernel_client_port(nat.frontend.port))
         return ALLOW;
     // These go by the client's address, which the socket does not have yet.
     if (service.flags & FRONTEND_RESTRICTED || (service.affinity_seconds && !host))
         return ALLOW;
 
-    const struct address the_host = {};
-    if (!pick_backend(&service, &the_host, &call.backend))
+    const struct address host_client = {};
+    if (!pick_backend(&service, &host_client, &nat.backend))
         return ALLOW;
-    struct dialled *record = bpf_sk_storage_get(&dialled, ctx->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
+    struct socket_nat *record = bpf_sk_storage_get(&socket_nat, ctx->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
     if (record)
-        *record = call;
-    set_socket_peer(ctx, ipv6, &call.backend);
+        *record = nat;
+    set_socket_peer(ctx, ipv6, &nat.backend);
     return ALLOW;
 }
 
-INLINE int report_dialled_peer(struct bpf_sock_addr *ctx, bool ipv6) {
-    const struct dialled *call = bpf_sk_storage_get(&dialled, ctx->sk, NULL, 0);
+INLINE int translate_getpeername(struct bpf_sock_addr *ctx, bool ipv6) {
+    const struct socket_nat *nat = bpf_sk_storage_get(&socket_nat, ctx->sk, NULL, 0);
     const struct backend peer = socket_peer(ctx, ipv6);
     // The socket may have been connected elsewhere since.
-    if (call && peer.port == call->backend.port && same_address(&peer.address, &call->backend.address))
-        set_socket_peer(ctx, ipv6, &call->frontend);
+    if (nat && peer.port == nat->backend.port && same_address(&peer.address, &nat->backend.address))
+        set_socket_peer(ctx, ipv6, &nat->frontend);
     return ALLOW;
 }

@@ -2,14 +2,14 @@
 // A packet leaves the host's stack, for a pod, the tunnel or the network.
 #pragma once
 
-#include "follow.h"
+#include "connection.h"
 #include "forward.h"
 #include "origin.h"
 #include "probe.h"
 
 #define LOOPBACK_IFINDEX 1
 
-enum exit {
+enum egress_hook {
     TO_POD,
     TO_TUNNEL,
     // An uplink or `lo`: where the host's own packets for a Service end up.
@@ -17,12 +17,12 @@ enum exit {
 };
 
 // The host chose its source for the route to the Service. The backend's reply must find this node.
-INLINE void choose_source(const struct node *node, struct tuple *t) {
+INLINE void choose_snat_source(const struct node *node, struct tuple *t) {
     switch (kind_of(&t->destination)) {
-    case RANGE_LOCAL_BLOCK:
-    case RANGE_PEER_BLOCK:
+    case RANGE_LOCAL_PODS:
+    case RANGE_PEER_PODS:
     case RANGE_KEYLESS:
-        t->source = of_family(node->router, &t->destination);
+        t->source = of_family(node->gateway_ip, &t->destination);
         break;
     case RANGE_PEER: {
         const struct address underlay = of_family(node->underlay, &t->destination);
@@ -44,20 +44,20 @@ INLINE void choose_source(const struct node *node, struct tuple *t) {
 }
 
 // Whether `arrive` would mishandle the replies to `p` if it found no flow for them.
-INLINE bool replies_need_flow(const struct packet *p, enum exit exit) {
+INLINE bool replies_need_ct(const struct packet *p, enum egress_hook hook) {
     // It would take the shortcut to the pod, past the netfilter that saw the request.
-    if (exit == TO_POD || find_pod(&p->tuple.source))
+    if (hook == TO_POD || find_pod(&p->tuple.source))
         return true;
     // It would take them for a Service's requests.
     struct service service;
-    return exit == TO_UPLINK && p->tuple.protocol == IPPROTO_UDP &&
+    return hook == TO_UPLINK && p->tuple.protocol == IPPROTO_UDP &&
            find_service(&service, &p->tuple.source, p->tuple.source_port, IPPROTO_UDP, SCOPE_OUTSIDE, false);
 }
 
 // Whether the stack has given `p` the gateway IP towards a peer whose path may change under it.
-INLINE bool path_needs_flow(const struct packet *p, const struct node *node) {
+INLINE bool path_needs_ct(const struct packet *p, const struct node *node) {
     return node->paths_vary && is_own_gateway(node, &p->tuple.source) && !may_be_probe(p) &&
-           kind_of(&p->tuple.destination) == RANGE_PEER_BLOCK;
+           kind_of(&p->tuple.destination) == RANGE_PEER_PODS;
 }
 
 // For a packet for a Service that seems to be the host's. Returns whether it is this node's to translate.
@@ -69,115 +69,115 @@ INLINE bool verify_sender(struct __sk_buff *skb, struct packet *p, const struct 
     const bool has_own_address = kind_of(&p->sender) == RANGE_HOST || is_own_gateway(node, &p->sender);
     if (!is_sctp || !has_own_address) {
         p->from_host = false;
-        p->flow.flags &= ~FLOW_FROM_HOST;
+        p->ct.flags &= ~CT_FROM_HOST;
     }
     return has_own_address;
 }
 
-INLINE enum drop_reason judge_departure(struct __sk_buff *skb, struct packet *p, const struct node *node,
-                                        enum exit exit) {
-    struct flow *flow = &p->flow;
-    flow->flags |= FLOW_FROM_STACK;
-    const bool opens = can_open_flow(p);
-    if (opens && exit == TO_UPLINK && !(skb->mark & MARK_SEEN)) {
+INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p, const struct node *node,
+                                        enum egress_hook hook) {
+    struct ct_entry *ct = &p->ct;
+    ct->flags |= CT_FROM_STACK;
+    const bool can_create = can_create_ct(p);
+    if (can_create && hook == TO_UPLINK && !(skb->mark & MARK_SEEN)) {
         const struct address host = {};
-        const enum drop_reason reason = balance(p, SCOPE_INSIDE, &host);
+        const enum drop_reason reason = load_balance(p, SCOPE_INSIDE, &host);
         const bool may_be_foreign =
-            flow->flags & FLOW_SERVICE && p->from_host && skb->ifindex != LOOPBACK_IFINDEX;
+            ct->flags & CT_SERVICE && p->from_host && skb->ifindex != LOOPBACK_IFINDEX;
         if (may_be_foreign && !verify_sender(skb, p, node)) {
-            *flow = unchanged(p, node, flow->seen_at);
+            *ct = ct_default_entry(p, node, ct->last_seen);
             return DROP_NONE;
         }
         if (reason)
             return reason;
     }
-    if (flow->flags & FLOW_SERVICE) {
-        choose_source(node, &flow->rewritten);
-    } else if (!replies_need_flow(p, exit)) {
+    if (ct->flags & CT_SERVICE) {
+        choose_snat_source(node, &ct->translated);
+    } else if (!replies_need_ct(p, hook)) {
         // Only this node knows which Service the host's socket asked for.
-        if (report_flows && is_syn(p) && dialled_by_socket(skb, p))
+        if (report_flows && is_syn(p) && socket_lb_frontend(skb, p))
             report_start(skb, p);
-        if (!path_needs_flow(p, node))
+        if (!path_needs_ct(p, node))
             return DROP_NONE;
-        flow->traits |= TRAIT_PATH_ONLY;
+        ct->ext_flags |= CT_EXT_PATH_ONLY;
     }
-    return admit_flow(skb, p, opens);
+    return admit_connection(skb, p, can_create);
 }
 
 // Whether the packet is past every hook that has to know of it. What this node forwards with its gateway IP
 // has a new tuple by now.
 INLINE bool is_seen(const struct __sk_buff *skb, const struct node *node) {
-    return skb->mark & MARK_SEEN && !(node->paths_vary && (skb->mark & MARK_BITS) == MARK_FROM_ROUTER);
+    return skb->mark & MARK_SEEN && !(node->paths_vary && (skb->mark & MARK_BITS) == MARK_SNAT_TO_GATEWAY);
 }
 
 // The stack has routed `p` natively, by its peer's path. Its flow may have to stay on the tunnel.
 INLINE bool belongs_in_tunnel(struct __sk_buff *skb, const struct packet *p, const struct node *node,
                               const struct range *range) {
-    const struct flow *flow = &p->flow;
+    const struct ct_entry *ct = &p->ct;
     if (range->path != PATH_NATIVE_OR_TUNNEL)
         return false;
     // A Service's packets were cut to the uplink's size, and the stack must cut them again.
-    return flow->traits & TRAIT_TUNNELLED && !exceeds_pod_mtu(skb, p, node) &&
-           (p->ip.piece == WHOLE || !(flow->flags & FLOW_SERVICE));
+    return ct->ext_flags & CT_EXT_TUNNELLED && !exceeds_pod_mtu(skb, p, node) &&
+           (p->ip.fragment == NOT_FRAGMENTED || !(ct->flags & CT_SERVICE));
 }
 
 // The last step for a packet from this node's gateway IP or one of its pods. Global, so that the verifier
 // checks it apart.
-__noinline int leave_for_peer(struct __sk_buff *skb, __u32 exit, __u32 now) {
+__noinline int egress_to_peer(struct __sk_buff *skb, __u32 hook, __u32 now) {
     struct packet *p = find_packet();
     const struct node *node = find_node();
     const struct range *range = p ? find_range(&p->tuple.destination) : NULL;
-    if (!node || !range || range->kind != RANGE_PEER_BLOCK)
+    if (!node || !range || range->kind != RANGE_PEER_PODS)
         return PASS;
     const bool from_gateway = is_own_gateway(node, &p->tuple.source);
-    const bool is_probe = from_gateway && may_be_probe(p) && !(p->flow.flags & FLOW_SERVICE);
-    if (from_gateway && declare_origin(skb, p))
+    const bool is_probe = from_gateway && may_be_probe(p) && !(p->ct.flags & CT_SERVICE);
+    if (from_gateway && encode_origin_in_ttl(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
-    if (exit != TO_UPLINK)
+    if (hook != TO_UPLINK)
         return PASS;
     // Probes must not keep themselves going.
     if (!is_probe)
-        note_traffic(range, now);
+        mark_peer_busy(range, now);
     const bool tries_tunnel =
         is_probe && node->paths_vary && p->tuple.source_port == bpf_htons(TUNNEL_PROBE_PORT);
     if (!tries_tunnel && !belongs_in_tunnel(skb, p, node, range))
         return PASS;
     set_mark(skb, MARK_SEEN);
-    return address_to_gateway(skb, p) ? drop(skb, DROP_REWRITE_FAILED)
-                                      : bpf_redirect(node->tunnel_ifindex, 0);
+    return set_gateway_mac(skb, p) ? drop(skb, DROP_REWRITE_FAILED) : bpf_redirect(node->tunnel_ifindex, 0);
 }
 
 // Leaves `p->tuple` as the packet now has it.
-INLINE int depart(struct __sk_buff *skb, struct packet *p, const struct node *node, enum exit exit) {
-    const __u32 now = this_moment().seconds;
-    const struct flow *flow = &p->flow;
+INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct node *node,
+                         enum egress_hook hook) {
+    const __u32 now = coarse_now().seconds;
+    const struct ct_entry *ct = &p->ct;
     enum drop_reason reason = DROP_NONE;
     p->from_host = is_from_host(skb, p);
-    recall_ports(p);
+    track_fragment(p);
     // A request of a flow that skips the stack would be marked as seen, so this one has only its tuple.
-    if (!follow_flow(skb, p, node, SCOPE_INSIDE, now, &reason) ||
-        !(flow->flags & FLOW_REPLY || uses_stack(flow))) {
-        p->flow = unchanged(p, node, now);
-        reason = judge_departure(skb, p, node, exit);
+    if (!match_connection(skb, p, node, SCOPE_INSIDE, now, &reason) ||
+        !(ct->flags & CT_REPLY || uses_stack(ct))) {
+        p->ct = ct_default_entry(p, node, now);
+        reason = evaluate_egress(skb, p, node, hook);
     }
     if (reason)
-        return turn_away(skb, reason) == PASS ? inject_into_host(skb, p, node) : TC_ACT_SHOT;
-    if (exit == TO_POD)
-        report_passage(skb, p, true);
+        return drop_or_reject(skb, reason) == PASS ? inject_into_host(skb, p, node) : TC_ACT_SHOT;
+    if (hook == TO_POD)
+        report_pod_packet(skb, p, true);
 
-    const bool reply = flow->flags & FLOW_REPLY;
-    const bool rewrites = flow->flags & FLOW_REWRITES && (reply || flow->flags & FLOW_FROM_STACK);
+    const bool reply = ct->flags & CT_REPLY;
+    const bool rewrites = ct->flags & CT_NAT && (reply || ct->flags & CT_FROM_STACK);
     if (rewrites) {
-        if (rewrite(skb, p, &flow->rewritten))
+        if (rewrite(skb, p, &ct->translated))
             return drop(skb, DROP_REWRITE_FAILED);
-        p->tuple = flow->rewritten;
+        p->tuple = ct->translated;
     }
-    if (exit != TO_POD && (is_own_gateway(node, &p->tuple.source) || find_pod(&p->sender))) {
-        const int verdict = leave_for_peer(skb, exit, now);
+    if (hook != TO_POD && (is_own_gateway(node, &p->tuple.source) || find_pod(&p->sender))) {
+        const int verdict = egress_to_peer(skb, hook, now);
         if (verdict != PASS)
             return verdict;
     }
-    if (!rewrites || reply || !(flow->flags & FLOW_SERVICE))
+    if (!rewrites || reply || !(ct->flags & CT_SERVICE))
         return PASS;
 
     // The kernel learns no path MTU for its own address, so it would never send this any smaller.

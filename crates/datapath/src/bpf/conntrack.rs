@@ -18,49 +18,49 @@ pub(super) fn pool_capacities(entries: u32) -> account {
     account { short_lived: flows / 4, connections: flows - flows / 4 }
 }
 
-impl flow {
+impl ct_entry {
     pub(super) fn is_reply(&self) -> bool {
-        u32::from(self.flags) & FLOW_REPLY != 0
+        u32::from(self.flags) & CT_REPLY != 0
     }
 }
 
 impl Maps {
-    pub fn flow_tables(&self) -> [&Table<tuple, flow>; 2] {
-        [&self.flows, &self.spilled_flows]
+    pub fn conntrack_tables(&self) -> [&Table<tuple, ct_entry>; 2] {
+        [&self.conntrack, &self.conntrack_overflow]
     }
 
     /// Forgets the connections of this node's pods that are gone, so that the next holder of an address inherits
     /// none.
-    pub fn forget_flows_of(&self, addresses: &HashSet<IpAddr>) -> io::Result<()> {
+    pub fn flush_conntrack_of(&self, addresses: &HashSet<IpAddr>) -> io::Result<()> {
         let involves = |tuple: &tuple| {
             [tuple.source, tuple.destination].into_iter().any(|end| addresses.contains(&end.into()))
         };
-        let is_kept = |key: &tuple, flow: &flow| !involves(key) && !involves(&flow.rewritten);
-        self.flow_tables().into_iter().try_for_each(|table| table.retain(is_kept))
+        let is_kept = |key: &tuple, entry: &ct_entry| !involves(key) && !involves(&entry.translated);
+        self.conntrack_tables().into_iter().try_for_each(|table| table.retain(is_kept))
     }
 
     /// Whether established connections take over nine tenths of their pool. No single client can.
-    pub fn flows_are_crowded(&self) -> bool {
+    pub fn conntrack_is_crowded(&self) -> bool {
         let held = self.accounts.get(&0).unwrap_or_default().connections.cast_signed();
-        held > (pool_capacities(self.flows.raw.capacity).connections / 10 * 9).cast_signed()
+        held > (pool_capacities(self.conntrack.raw.capacity).connections / 10 * 9).cast_signed()
     }
 
     /// Removes what has expired, and counts each client's flows anew. Returns how full the table is afterwards.
-    pub fn sweep_flows(&self) -> io::Result<Usage> {
+    pub fn collect_conntrack_garbage(&self) -> io::Result<Usage> {
         let now = crate::uptime().as_secs() as u32;
-        let longest = if self.flows_are_crowded() { LONGEST_SILENCE } else { u32::MAX };
+        let longest = if self.conntrack_is_crowded() { LONGEST_SILENCE } else { u32::MAX };
         // As in `has_expired`: a program may have read the clock after us.
-        let expired = |flow: &flow| {
-            now.wrapping_sub(flow.seen_at).cast_signed() > flow.lifetime.min(longest).cast_signed()
+        let expired = |entry: &ct_entry| {
+            now.wrapping_sub(entry.last_seen).cast_signed() > entry.timeout.min(longest).cast_signed()
         };
         let (mut entries, mut dead) = (0, Vec::new());
         let mut accounts = vec![account::default(); ACCOUNTS as usize];
-        self.flows.scan(|key, flow| {
-            if expired(&flow) {
+        self.conntrack.scan(|key, entry| {
+            if expired(&entry) {
                 dead.push(key);
             } else {
                 entries += 1;
-                count(&flow, &mut accounts);
+                count(&entry, &mut accounts);
             }
         })?;
         // At once, since the programs go on counting.
@@ -72,18 +72,18 @@ impl Maps {
         })?;
         for key in dead {
             // The tuple may have been reused since the scan.
-            if self.flows.get(&key).is_some_and(|flow| expired(&flow)) {
-                self.flows.remove(&key);
+            if self.conntrack.get(&key).is_some_and(|entry| expired(&entry)) {
+                self.conntrack.remove(&key);
             }
         }
-        Ok(Usage { map: self.flows.name, entries, capacity: self.flows.raw.capacity })
+        Ok(Usage { map: self.conntrack.name, entries, capacity: self.conntrack.raw.capacity })
     }
 }
 
 /// A flow counts once, by its entry for the replies.
-fn count(flow: &flow, accounts: &mut [account]) {
-    for number in [0, flow.account].into_iter().filter(|_| flow.is_reply()) {
-        match (accounts.get_mut(usize::from(number)), flow.pool.into()) {
+fn count(entry: &ct_entry, accounts: &mut [account]) {
+    for number in [0, entry.account].into_iter().filter(|_| entry.is_reply()) {
+        match (accounts.get_mut(usize::from(number)), entry.pool.into()) {
             (Some(account), POOL_SHORT_LIVED) => account.short_lived += 1,
             (Some(account), POOL_CONNECTIONS) => account.connections += 1,
             _ => {}

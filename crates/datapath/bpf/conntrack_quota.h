@@ -19,10 +19,10 @@ const volatile __u32 connection_capacity;
 #define POD_ACCOUNTS 4096
 
 // The multiples: a half, three quarters and fifteen sixteenths of an otherwise empty pool.
-#define SHARE_OF_ONE_EXCHANGE 1
-#define SHARE_OF_A_CLIENT     3
+#define SHARE_SHORT_LIVED 1
+#define SHARE_CLIENT      3
 // A gateway IP stands for many clients, whom the node that they entered by has limited already.
-#define SHARE_OF_A_GATEWAY 15
+#define SHARE_GATEWAY 15
 // The part of a pool that outsiders cannot take, however many addresses they have or forge.
 #define RESERVE_DIVISOR 16
 
@@ -34,26 +34,26 @@ INLINE __u16 account_of(const struct address *client) {
     return 1 + POD_ACCOUNTS + (hash >> 16) % (ACCOUNTS - 1 - POD_ACCOUNTS);
 }
 
-INLINE __u32 *balance_of(__u32 number, enum pool pool) {
+INLINE __u32 *usage_of(__u32 number, enum pool pool) {
     struct account *account = bpf_map_lookup_elem(&accounts, &number);
     return !account ? NULL : pool == POOL_CONNECTIONS ? &account->connections : &account->short_lived;
 }
 
 // A flow counts once, for both of its entries. Global, like the next, so that the verifier checks it once.
-__noinline int charge(__u32 account, __u32 pool, __s32 flows) {
-    __u32 *own = balance_of(account, pool), *total = balance_of(0, pool);
-    if (pool == POOL_SPILLED || !own || !total)
+__noinline int charge(__u32 account, __u32 pool, __s32 delta) {
+    __u32 *own = usage_of(account, pool), *total = usage_of(0, pool);
+    if (pool == POOL_OVERFLOW || !own || !total)
         return 0;
-    __sync_fetch_and_add(own, flows);
-    __sync_fetch_and_add(total, flows);
+    __sync_fetch_and_add(own, delta);
+    __sync_fetch_and_add(total, delta);
     return 0;
 }
 
 // Whether the client of the packet in hand may have one more flow in `pool`.
-__noinline int has_room(__u32 account, __u32 pool, __u32 share) {
+__noinline int within_quota(__u32 account, __u32 pool, __u32 share) {
     const struct packet *p = find_packet();
     const struct node *node = find_node();
-    const __u32 *own = balance_of(account, pool), *total = balance_of(0, pool);
+    const __u32 *own = usage_of(account, pool), *total = usage_of(0, pool);
     if (!p || !node || !own || !total)
         return false;
     const __s32 capacity = pool == POOL_CONNECTIONS ? connection_capacity : short_lived_capacity;
@@ -63,7 +63,7 @@ __noinline int has_room(__u32 account, __u32 pool, __u32 share) {
 
     const struct address *client = client_of(p);
     if (is_own_gateway(node, client) || find_gateway(client))
-        share = SHARE_OF_A_GATEWAY;
+        share = SHARE_GATEWAY;
     else if (kind_of(client) == RANGE_OUTSIDE)
         free -= (__u32)capacity / RESERVE_DIVISOR;
     return (__s32)*own < free * share;

@@ -46,19 +46,19 @@ INLINE const struct mac *find_announcement(const struct __sk_buff *skb, const st
 }
 
 // Sends `answer` back to the frame's sender, in place of the question.
-INLINE int send_answer(struct __sk_buff *skb, const struct mac *own, const void *answer, __u32 size) {
+INLINE int send_reply(struct __sk_buff *skb, const struct mac *own, const void *answer, __u32 size) {
     __u8 addresses[2 * ETH_ALEN];
     __builtin_memcpy(addresses + ETH_ALEN, own->bytes, ETH_ALEN);
     if (bpf_skb_load_bytes(skb, ETH_ALEN, addresses, ETH_ALEN) ||
         bpf_skb_change_tail(skb, ETH_HLEN + size, 0) ||
         bpf_skb_store_bytes(skb, 0, addresses, sizeof addresses, 0) ||
         bpf_skb_store_bytes(skb, ETH_HLEN, answer, size, BPF_F_RECOMPUTE_CSUM))
-        return drop_unread(DROP_REWRITE_FAILED);
+        return drop_unparsed(DROP_REWRITE_FAILED);
     set_mark(skb, MARK_SEEN);
     return bpf_redirect(skb->ifindex, 0);
 }
 
-INLINE int answer_arp(struct __sk_buff *skb) {
+INLINE int reply_to_arp(struct __sk_buff *skb) {
     struct arp arp __attribute__((aligned(4)));
     // A request for the sender's own address is another node's announcement, not a question.
     if (bpf_skb_load_bytes(skb, ETH_HLEN, &arp, sizeof arp) || arp.operation != bpf_htons(ARP_REQUEST) ||
@@ -74,10 +74,10 @@ INLINE int answer_arp(struct __sk_buff *skb) {
     arp.sender = target.words[3];
     __builtin_memcpy(arp.target_mac, arp.sender_mac, ETH_ALEN);
     __builtin_memcpy(arp.sender_mac, own->bytes, ETH_ALEN);
-    return send_answer(skb, own, &arp, sizeof arp);
+    return send_reply(skb, own, &arp, sizeof arp);
 }
 
-INLINE int answer_ndp(struct __sk_buff *skb) {
+INLINE int reply_to_ndp(struct __sk_buff *skb) {
     struct ndp ndp = {};
     if (bpf_skb_load_bytes(skb, ETH_HLEN, &ndp, offsetof(struct ndp, option)) ||
         ndp.ip.nexthdr != IPPROTO_ICMPV6 || ndp.type != NEIGHBOUR_SOLICITATION ||
@@ -104,14 +104,14 @@ INLINE int answer_ndp(struct __sk_buff *skb) {
                               bpf_htons(size + IPPROTO_ICMPV6));
     sum = (sum & 0xffff) + (sum >> 16);
     ndp.checksum = ~(sum + (sum >> 16));
-    return send_answer(skb, own, &ndp, sizeof ndp);
+    return send_reply(skb, own, &ndp, sizeof ndp);
 }
 
-INLINE int answer_neighbour(struct __sk_buff *skb) {
+INLINE int l2_respond(struct __sk_buff *skb) {
     if (skb->vlan_present || skb->pkt_type > PACKET_MULTICAST)
         return PASS;
     if (skb->protocol == bpf_htons(ETH_P_ARP))
-        return answer_arp(skb);
+        return reply_to_arp(skb);
     // A solicitation is small, with whatever options.
-    return skb->protocol == bpf_htons(ETH_P_IPV6) && skb->len <= 128 ? answer_ndp(skb) : PASS;
+    return skb->protocol == bpf_htons(ETH_P_IPV6) && skb->len <= 128 ? reply_to_ndp(skb) : PASS;
 }

@@ -8,23 +8,23 @@
 #define AF_INET  2
 #define AF_INET6 10
 
-enum way {
+enum hop_kind {
     // No shortcut applies, or the sender is owed an ICMP error.
-    WAY_STACK,
-    WAY_POD,
-    WAY_TUNNEL,
-    WAY_DEVICE,
+    HOP_STACK,
+    HOP_POD,
+    HOP_TUNNEL,
+    HOP_DEVICE,
 };
 
 struct next_hop {
-    enum way way;
+    enum hop_kind kind;
     struct pod pod;
     __u32 ifindex;
     struct bpf_redir_neigh neighbour;
 };
 
 // The way between two addresses, as it was found during `tick`.
-struct memo {
+struct cached_hop {
     struct address source;
     struct address destination;
     __u64 tick;
@@ -33,15 +33,15 @@ struct memo {
     bool tunnelled;
 };
 
-PER_CPU(memos, struct memo, MEMO_SLOTS);
+PER_CPU(next_hop_cache, struct cached_hop, CACHE_SLOTS);
 
-INLINE __u32 memo_slot(const struct tuple *t) {
+INLINE __u32 next_hop_slot(const struct tuple *t) {
     const __u32 source = bpf_ntohl(t->source.words[3]), destination = bpf_ntohl(t->destination.words[3]);
-    return (source * GOLDEN_RATIO + destination) * GOLDEN_RATIO >> (32 - MEMO_SLOT_BITS);
+    return (source * GOLDEN_RATIO + destination) * GOLDEN_RATIO >> (32 - CACHE_SLOT_BITS);
 }
 
 // Asks the host's routing table, so that its rules and every change to it apply.
-INLINE bool find_route(struct __sk_buff *skb, const struct tuple *t, bool by_ports, struct next_hop *hop) {
+INLINE bool fib_lookup(struct __sk_buff *skb, const struct tuple *t, bool by_ports, struct next_hop *hop) {
     struct bpf_fib_lookup route = {
         .ifindex = skb->ifindex,
     };
@@ -68,33 +68,33 @@ INLINE bool find_route(struct __sk_buff *skb, const struct tuple *t, bool by_por
 
 // A stateful firewall between the nodes must see all of a connection or none. So a flow that either end has
 // sent through the tunnel stays there, while that works.
-INLINE bool goes_by_tunnel(const struct flow *flow, const struct range *range) {
+INLINE bool uses_tunnel(const struct ct_entry *ct, const struct range *range) {
     return range->path >= PATH_TUNNEL ||
-           (range->path == PATH_NATIVE_OR_TUNNEL && flow->traits & TRAIT_TUNNELLED);
+           (range->path == PATH_NATIVE_OR_TUNNEL && ct->ext_flags & CT_EXT_TUNNELLED);
 }
 
 // Returns whether the answer holds for every ordinary packet between these two addresses.
-INLINE bool look_for_way(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
-                         const struct node *node, bool too_big, __u32 now, struct next_hop *hop) {
+INLINE bool resolve_next_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
+                             const struct node *node, bool too_big, __u32 now, struct next_hop *hop) {
     // A pod accepts a packet over its MTU, which spares outside clients the search for it.
     const struct pod *pod = find_pod(&t->destination);
     if (pod) {
         hop->pod = *pod;
-        hop->way = WAY_POD;
+        hop->kind = HOP_POD;
         return true;
     }
     const struct range *range = find_range(&t->destination);
-    note_traffic(range, now);
+    mark_peer_busy(range, now);
     // A datagram's fragments must all go one way, or the stack would wait for the rest.
-    const bool whole = p->ip.piece == WHOLE;
-    if (range && goes_by_tunnel(&p->flow, range)) {
+    const bool unfragmented = p->ip.fragment == NOT_FRAGMENTED;
+    if (range && uses_tunnel(&p->ct, range)) {
         hop->ifindex = range->path == PATH_WIREGUARD ? node->wireguard_ifindex : node->tunnel_ifindex;
-        hop->way = too_big && whole ? WAY_STACK : WAY_TUNNEL;
+        hop->kind = too_big && unfragmented ? HOP_STACK : HOP_TUNNEL;
         return true;
     }
     // The lookup refuses a packet over the device's MTU, which would part a datagram's fragments too.
-    const bool between_pods = range && range->kind == RANGE_PEER_BLOCK;
-    hop->way = whole && find_route(skb, t, !between_pods, hop) ? WAY_DEVICE : WAY_STACK;
+    const bool between_pods = range && range->kind == RANGE_PEER_PODS;
+    hop->kind = unfragmented && fib_lookup(skb, t, !between_pods, hop) ? HOP_DEVICE : HOP_STACK;
     return between_pods;
 }
 
@@ -103,22 +103,22 @@ INLINE bool exceeds_pod_mtu(const struct __sk_buff *skb, const struct packet *p,
 }
 
 // `t` is the tuple that the packet will leave with. NULL means the stack.
-INLINE struct next_hop *find_way(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
-                                 const struct node *node, struct moment now) {
-    const __u32 slot = memo_slot(t);
-    struct memo *memo = bpf_map_lookup_elem(&memos, &slot);
-    if (!memo || p->ip.ttl <= 1)
+INLINE struct next_hop *find_next_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
+                                      const struct node *node, struct coarse_time now) {
+    const __u32 slot = next_hop_slot(t);
+    struct cached_hop *cached = bpf_map_lookup_elem(&next_hop_cache, &slot);
+    if (!cached || p->ip.ttl <= 1)
         return NULL;
     const bool too_big = exceeds_pod_mtu(skb, p, node);
-    const bool ordinary = !too_big && p->ip.piece == WHOLE;
-    const bool tunnelled = p->flow.traits & TRAIT_TUNNELLED;
-    if (!ordinary || memo->tick != now.tick || memo->tunnelled != tunnelled ||
-        !same_address(&memo->destination, &t->destination) || !same_address(&memo->source, &t->source)) {
-        const bool holds = look_for_way(skb, p, t, node, too_big, now.seconds, &memo->hop);
-        memo->tunnelled = tunnelled;
-        memo->source = t->source;
-        memo->destination = t->destination;
-        memo->tick = holds && ordinary && memo->hop.way != WAY_STACK ? now.tick : 0;
+    const bool ordinary = !too_big && p->ip.fragment == NOT_FRAGMENTED;
+    const bool tunnelled = p->ct.ext_flags & CT_EXT_TUNNELLED;
+    if (!ordinary || cached->tick != now.tick || cached->tunnelled != tunnelled ||
+        !same_address(&cached->destination, &t->destination) || !same_address(&cached->source, &t->source)) {
+        const bool cacheable = resolve_next_hop(skb, p, t, node, too_big, now.seconds, &cached->hop);
+        cached->tunnelled = tunnelled;
+        cached->source = t->source;
+        cached->destination = t->destination;
+        cached->tick = cacheable && ordinary && cached->hop.kind != HOP_STACK ? now.tick : 0;
     }
-    return memo->hop.way == WAY_STACK ? NULL : &memo->hop;
+    return cached->hop.kind == HOP_STACK ? NULL : &cached->hop;
 }

@@ -1,14 +1,13 @@
 //! NetworkPolicies as they were written, with the API's defaults applied.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use super::{Flaws, Profile};
 use crate::labels::{Labels, Selector};
 use crate::net::Protocol;
-use crate::objects::{Change, Flaws, Name, Profile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Direction {
@@ -52,11 +51,11 @@ impl Policy {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     /// `None` is anyone.
-    pub peers: Option<Audience>,
+    pub peers: Option<PeerSelector>,
     pub ports: Vec<Port>,
 }
 
-pub type Audience = Arc<[Peer]>;
+pub type PeerSelector = Arc<[Peer]>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Peer {
@@ -73,7 +72,7 @@ pub enum Namespaces {
 
 impl Peer {
     /// A pod can be known before its namespace is. It then has no `namespace_labels`, not even to lack one.
-    pub(super) fn selects(&self, profile: &Profile, namespace_labels: Option<&Labels>) -> bool {
+    pub(crate) fn selects(&self, profile: &Profile, namespace_labels: Option<&Labels>) -> bool {
         let Self::Pods { namespaces, pods } = self else { return false };
         let is_inside = match namespaces {
             Namespaces::Only(name) => *name == profile.namespace,
@@ -92,44 +91,4 @@ pub enum Port {
     Range(Protocol, u16, u16),
     /// Whichever port of the receiving pod has this name.
     Named(Protocol, Box<str>),
-}
-
-/// Every policy of the cluster.
-#[derive(Default)]
-pub struct Policies {
-    all: BTreeMap<Name, Policy>,
-    /// Rises with every change.
-    pub(super) revision: u64,
-}
-
-impl Policies {
-    pub fn apply(&mut self, change: Change<Policy>) {
-        for (name, policy) in change.into_edits(self.all.keys()) {
-            self.revision += u64::from(self.all.get(&name) != policy.as_ref());
-            match policy {
-                Some(policy) => self.all.insert(name, policy),
-                None => self.all.remove(&name),
-            };
-        }
-    }
-
-    pub fn get(&self, name: &Name) -> Option<&Policy> {
-        self.all.get(name)
-    }
-
-    pub fn of_namespace<'a>(&'a self, namespace: &str) -> impl Iterator<Item = (&'a Name, &'a Policy)> {
-        let from_here = self.all.range(Name::new(namespace, "")..);
-        from_here.take_while(move |(name, _)| *name.namespace == *namespace)
-    }
-
-    /// The policies that isolate such a pod.
-    pub fn isolating<'a>(
-        &'a self,
-        profile: &Profile,
-        direction: Direction,
-    ) -> impl Iterator<Item = (&'a Name, &'a Policy)> {
-        self.of_namespace(&profile.namespace).filter(move |(_, policy)| {
-            policy.rules(direction).is_some() && policy.pods.matches(&profile.labels)
-        })
-    }
 }

@@ -11,27 +11,27 @@
 const volatile bool report_flows;
 const volatile bool report_http;
 
-struct draft {
+struct event_record {
     struct event event;
     __u8 payload[EVENT_PAYLOAD_LIMIT];
 };
 
-SCRATCH(draft_in_hand, struct draft);
+SCRATCH(event_scratch, struct event_record);
 
 // What a socket of this node asked for, if `translate_connect` sent it to this packet's destination.
-INLINE const struct backend *dialled_by_socket(struct __sk_buff *skb, const struct packet *p) {
+INLINE const struct backend *socket_lb_frontend(struct __sk_buff *skb, const struct packet *p) {
     struct bpf_sock *socket = skb->sk;
     if (!socket || !(socket = bpf_sk_fullsock(socket)))
         return NULL;
-    const struct dialled *call = bpf_sk_storage_get(&dialled, socket, NULL, 0);
-    const bool stands = call && call->backend.port == p->tuple.destination_port &&
-                        same_address(&call->backend.address, &p->tuple.destination);
-    return stands ? &call->frontend : NULL;
+    const struct socket_nat *nat = bpf_sk_storage_get(&socket_nat, socket, NULL, 0);
+    const bool is_current = nat && nat->backend.port == p->tuple.destination_port &&
+                            same_address(&nat->backend.address, &p->tuple.destination);
+    return is_current ? &nat->frontend : NULL;
 }
 
-INLINE void describe(struct __sk_buff *skb, const struct packet *p, struct event *event) {
-    const struct flow *flow = &p->flow;
-    const bool reply = flow->flags & FLOW_REPLY;
+INLINE void fill_event(struct __sk_buff *skb, const struct packet *p, struct event *event) {
+    const struct ct_entry *ct = &p->ct;
+    const bool reply = ct->flags & CT_REPLY;
     event->time = bpf_ktime_get_ns();
     event->tuple = p->tuple;
     event->ifindex = skb->ifindex;
@@ -39,10 +39,10 @@ INLINE void describe(struct __sk_buff *skb, const struct packet *p, struct event
     event->icmp_type = p->icmp_type;
     event->icmp_code = p->icmp_code;
     event->flags = (reply ? EVENT_IS_REPLY : 0) | (p->from_host ? EVENT_IS_FROM_HOST : 0) |
-                   (flow->traits & TRAIT_FROM_PEER_HOST ? EVENT_IS_FROM_PEER_HOST : 0);
-    if (flow->flags & FLOW_REWRITES) {
-        event->tuple.destination = flow->rewritten.destination;
-        event->tuple.destination_port = flow->rewritten.destination_port;
+                   (ct->ext_flags & CT_EXT_FROM_PEER_HOST ? EVENT_IS_FROM_PEER_HOST : 0);
+    if (ct->flags & CT_NAT) {
+        event->tuple.destination = ct->translated.destination;
+        event->tuple.destination_port = ct->translated.destination_port;
     }
     if (is_icmp_error(p)) {
         event->tuple.source = p->sender;
@@ -50,35 +50,35 @@ INLINE void describe(struct __sk_buff *skb, const struct packet *p, struct event
         event->tuple.source_port = event->tuple.destination_port = 0;
     }
 
-    if (flow->flags & FLOW_SERVICE) {
-        event->dialled.address = reply ? flow->rewritten.source : p->tuple.destination;
-        event->dialled.port = reply ? flow->rewritten.source_port : p->tuple.destination_port;
+    if (ct->flags & CT_SERVICE) {
+        event->frontend.address = reply ? ct->translated.source : p->tuple.destination;
+        event->frontend.port = reply ? ct->translated.source_port : p->tuple.destination_port;
         return;
     }
-    const struct backend *frontend = dialled_by_socket(skb, p);
+    const struct backend *frontend = socket_lb_frontend(skb, p);
     if (frontend)
-        event->dialled = *frontend;
+        event->frontend = *frontend;
 }
 
 // Global, so that the verifier checks it once, and not for each caller.
 __noinline int send_event(struct __sk_buff *skb, __u32 kind, __u32 reason, __u64 payload_size) {
     const struct packet *p = find_packet();
-    struct draft *draft = only_entry(&draft_in_hand);
-    if (!p || !draft)
+    struct event_record *record = lookup_singleton(&event_scratch);
+    if (!p || !record)
         return 0;
     // Half of the ring is kept for drops, so that busy traffic cannot hide them.
     if (!reason && bpf_ringbuf_query(&events, BPF_RB_AVAIL_DATA) > EVENT_RING_SIZE / 2) {
         count(&tallies, TALLY_LOST_EVENTS);
         return 0;
     }
-    draft->event = (struct event){.kind = kind, .reason = reason};
-    describe(skb, p, &draft->event);
+    record->event = (struct event){.kind = kind, .reason = reason};
+    fill_event(skb, p, &record->event);
     // Older verifiers follow a size only if one comparison bounds it on both sides.
-    __u64 size = sizeof draft->event, last = payload_size - 1;
+    __u64 size = sizeof record->event, last = payload_size - 1;
     barrier_var(last);
-    if (last < EVENT_PAYLOAD_LIMIT && !bpf_skb_load_bytes(skb, p->data_offset, draft->payload, last + 1))
+    if (last < EVENT_PAYLOAD_LIMIT && !bpf_skb_load_bytes(skb, p->data_offset, record->payload, last + 1))
         size += last + 1;
-    if (bpf_ringbuf_output(&events, draft, size, BPF_RB_NO_WAKEUP))
+    if (bpf_ringbuf_output(&events, record, size, 0))
         count(&tallies, TALLY_LOST_EVENTS);
     return 0;
 }
@@ -89,27 +89,27 @@ INLINE void report(struct __sk_buff *skb, enum event_kind kind, enum drop_reason
 }
 
 // For a packet that is not the one in hand, and so can only be counted.
-INLINE int drop_unread(enum drop_reason reason) {
+INLINE int drop_unparsed(enum drop_reason reason) {
     count(&drops, reason);
     return TC_ACT_SHOT;
 }
 
 INLINE int drop(struct __sk_buff *skb, enum drop_reason reason) {
     report(skb, EVENT_DROP, reason);
-    return drop_unread(reason);
+    return drop_unparsed(reason);
 }
 
 // A connection that is picked up midway has not begun, and `report_passage` reports all ICMP.
 INLINE void report_start(struct __sk_buff *skb, const struct packet *p) {
-    if (is_connection(p->tuple.protocol) ? is_syn(p) : !is_icmp(p->ipv6, p->tuple.protocol))
+    if (is_connection_oriented(p->tuple.protocol) ? is_syn(p) : !is_icmp(p->ipv6, p->tuple.protocol))
         report(skb, EVENT_START, DROP_NONE);
 }
 
 INLINE bool is_dns(const struct packet *p) {
-    const struct tuple *to = &p->flow.rewritten;
+    const struct tuple *to = &p->ct.translated;
     const __be16 dns = bpf_htons(DNS_PORT);
-    return p->flow.flags & FLOW_REPLY ? p->tuple.source_port == dns || to->source_port == dns
-                                      : p->tuple.destination_port == dns || to->destination_port == dns;
+    return p->ct.flags & CT_REPLY ? p->tuple.source_port == dns || to->source_port == dns
+                                  : p->tuple.destination_port == dns || to->destination_port == dns;
 }
 
 #define WORD(text) ((__u32)text[0] << 24 | text[1] << 16 | text[2] << 8 | text[3])
@@ -119,28 +119,28 @@ INLINE bool starts_like_http(struct __sk_buff *skb, const struct packet *p) {
     if (p->tuple.protocol != IPPROTO_TCP || bpf_skb_load_bytes(skb, p->data_offset, &start, sizeof start))
         return false;
     const __u32 word = bpf_ntohl(start);
-    if (p->flow.flags & FLOW_REPLY)
+    if (p->ct.flags & CT_REPLY)
         return word == WORD("HTTP");
     return word == WORD("GET ") || word == WORD("POST") || word == WORD("PUT ") || word == WORD("HEAD") ||
            word == WORD("DELE") || word == WORD("PATC") || word == WORD("OPTI") || word == WORD("CONN") ||
            word == WORD("TRAC");
 }
 
-__noinline int inspect_passage(struct __sk_buff *skb, __u32 delivered) {
+__noinline int inspect_pod_packet(struct __sk_buff *skb, __u32 delivered) {
     const struct packet *p = find_packet();
     // A packet between two pods of this node was reported as it left the first.
-    if (!p || p->ip.piece == LATER_FRAGMENT || (delivered && find_pod(&p->sender)))
+    if (!p || p->ip.fragment == LATER_FRAGMENT || (delivered && find_pod(&p->sender)))
         return 0;
-    const bool accepts = (p->tcp_flags & (TCP_SYN | TCP_ACK)) == (TCP_SYN | TCP_ACK);
-    if (accepts || is_icmp_error(p) || is_icmp(p->ipv6, p->tuple.protocol))
+    const bool is_syn_ack = (p->tcp_flags & (TCP_SYN | TCP_ACK)) == (TCP_SYN | TCP_ACK);
+    if (is_syn_ack || is_icmp_error(p) || is_icmp(p->ipv6, p->tuple.protocol))
         return send_event(skb, EVENT_SIGNAL, DROP_NONE, 0);
 
     const __s32 size = p->ip.payload_offset + p->ip.payload_size - p->data_offset;
     if (!p->data_offset || size <= 0)
         return 0;
     // A name server's node would only repeat, for the whole cluster, what its clients' nodes report.
-    const bool reply = p->flow.flags & FLOW_REPLY;
-    const bool wanted = is_dns(p) ? find_pod(reply ? &p->flow.rewritten.destination : &p->sender) != NULL
+    const bool reply = p->ct.flags & CT_REPLY;
+    const bool wanted = is_dns(p) ? find_pod(reply ? &p->ct.translated.destination : &p->sender) != NULL
                                   : report_http && starts_like_http(skb, p);
     if (wanted)
         send_event(skb, EVENT_PAYLOAD, DROP_NONE, size < EVENT_PAYLOAD_LIMIT ? size : EVENT_PAYLOAD_LIMIT);
@@ -148,7 +148,7 @@ __noinline int inspect_passage(struct __sk_buff *skb, __u32 delivered) {
 }
 
 // For each packet that a pod sends, or that is `delivered` to one. Most are turned down here, at once.
-INLINE void report_passage(struct __sk_buff *skb, const struct packet *p, bool delivered) {
+INLINE void report_pod_packet(struct __sk_buff *skb, const struct packet *p, bool delivered) {
     if (report_flows && (report_http || p->tcp_flags & TCP_SYN || !p->data_offset || is_dns(p)))
-        inspect_passage(skb, delivered);
+        inspect_pod_packet(skb, delivered);
 }

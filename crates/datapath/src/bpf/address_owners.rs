@@ -15,7 +15,7 @@ use super::maps::Maps;
 impl Maps {
     /// `holder_of` tells Pods apart, and `changed` has the addresses for which it may differ since the last call.
     /// After a `gap` in the watch, any address may have had holders that were never seen.
-    pub fn note_holders(
+    pub fn update_address_owners(
         &self,
         holder_of: impl Fn(IpAddr) -> Option<u64>,
         changed: &HashSet<IpAddr>,
@@ -23,9 +23,10 @@ impl Maps {
     ) -> io::Result<()> {
         let mut recorded = HashMap::new();
         if gap {
-            self.holders.scan(|key, holder| _ = recorded.insert(IpAddr::from(key.address), holder))?;
+            self.address_owners.scan(|key, holder| _ = recorded.insert(IpAddr::from(key.address), holder))?;
         } else {
-            recorded.extend(changed.iter().filter_map(|ip| Some((*ip, self.holders.get(&key_of(*ip))?))));
+            recorded
+                .extend(changed.iter().filter_map(|ip| Some((*ip, self.address_owners.get(&key_of(*ip))?))));
         }
         let differing: HashSet<_> = (recorded.keys().chain(changed).copied())
             .filter(|address| recorded.get(address).copied() != holder_of(*address))
@@ -35,11 +36,11 @@ impl Maps {
         let has_unseen = gap && !recorded.is_empty();
         if has_unseen || differing.iter().any(|address| recorded.contains_key(address)) {
             let mut is_remote_pod = HashMap::new();
-            self.doubt_servers(|server, flow| {
+            self.doubt_servers(|server, entry| {
                 let is_in_doubt = match recorded.contains_key(&server) {
                     true => differing.contains(&server),
                     // A connection cannot be joined blindly, and was most likely opened to the present holder.
-                    false => has_unseen && flow.lifetime <= LIFETIME_DATAGRAMS,
+                    false => has_unseen && entry.timeout <= CT_TIMEOUT_DATAGRAM,
                 };
                 is_in_doubt && *is_remote_pod.entry(server).or_insert_with(|| self.is_remote_pod(server))
             })?;
@@ -48,8 +49,8 @@ impl Maps {
         for address in differing {
             match holder_of(address) {
                 // An address that is not on record is in doubt after the next gap.
-                Some(holder) => _ = self.holders.set(&key_of(address), &holder),
-                None => self.holders.remove(&key_of(address)),
+                Some(holder) => _ = self.address_owners.set(&key_of(address), &holder),
+                None => self.address_owners.remove(&key_of(address)),
             }
         }
         Ok(())
@@ -57,22 +58,22 @@ impl Maps {
 
     fn is_remote_pod(&self, address: IpAddr) -> bool {
         let kind = self.ranges.get(&key_of(address)).map(|range| range.kind.into());
-        kind == Some(RANGE_PEER_BLOCK) && self.gateways.get(&address.into()).is_none()
+        kind == Some(RANGE_PEER_PODS) && self.gateways.get(&address.into()).is_none()
     }
 
     /// A new client gains nothing from a flow, which is judged again whenever the client's identity changes.
-    fn doubt_servers(&self, mut is_in_doubt: impl FnMut(IpAddr, &flow) -> bool) -> io::Result<()> {
-        for table in self.flow_tables() {
+    fn doubt_servers(&self, mut is_in_doubt: impl FnMut(IpAddr, &ct_entry) -> bool) -> io::Result<()> {
+        for table in self.conntrack_tables() {
             let mut doubtful = Vec::new();
-            table.scan(|key, flow| {
-                let server = if flow.is_reply() { key.source } else { flow.rewritten.destination };
-                doubtful.extend(is_in_doubt(server.into(), &flow).then_some(key));
+            table.scan(|key, entry| {
+                let server = if entry.is_reply() { key.source } else { entry.translated.destination };
+                doubtful.extend(is_in_doubt(server.into(), &entry).then_some(key));
             })?;
             for (key, held) in doubtful.into_iter().filter_map(|key| Some((key, table.get(&key)?))) {
-                let traits = held.traits | TRAIT_MIDSTREAM as u8;
+                let ext_flags = held.ext_flags | CT_EXT_MIDSTREAM as u8;
                 // With another generation its next packet is judged again.
                 if table
-                    .set(&key, &flow { traits, generation: held.generation.wrapping_sub(1), ..held })
+                    .set(&key, &ct_entry { ext_flags, generation: held.generation.wrapping_sub(1), ..held })
                     .is_err()
                 {
                     table.remove(&key);

@@ -1,0 +1,29 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Whether a pod sends from an address of its own.
+#pragma once
+
+#include "clock.h"
+
+// An address that a device was found to own during `tick`.
+struct verified_source {
+    __u64 tick;
+    struct address address;
+    __u32 ifindex;
+};
+
+PER_CPU(verified_sources, struct verified_source, CACHE_SLOTS);
+
+INLINE bool device_owns_address(__u32 ifindex, const struct address *address) {
+    const __u32 slot = ifindex % CACHE_SLOTS;
+    const __u64 tick = bpf_jiffies64();
+    struct verified_source *cached = bpf_map_lookup_elem(&verified_sources, &slot);
+    if (cached && cached->tick == tick && cached->ifindex == ifindex &&
+        same_address(&cached->address, address))
+        return true;
+    const struct pod *pod = find_pod(address);
+    if (!pod || pod->ifindex != ifindex)
+        return false;
+    if (cached)
+        *cached = (struct verified_source){.tick = tick, .address = *address, .ifindex = ifindex};
+    return true;
+}

@@ -1,0 +1,134 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// The connection table. A flow is judged at its first packet; later ones only look the outcome up.
+#pragma once
+
+#include "conntrack_maps.h"
+#include "conntrack_quota.h"
+#include "origin.h"
+
+// In seconds. The long ones are netfilter's, and kube-proxy's for a half-closed connection.
+#define CT_TIMEOUT_NEW         30
+#define CT_TIMEOUT_ESTABLISHED (5 * 24 * 3600)
+#define CT_TIMEOUT_HALF_CLOSED 3600
+#define CT_TIMEOUT_CLOSED      10
+
+#define FIRST_NAT_PORT 1024
+#define PORT_ATTEMPTS  16
+
+INLINE bool ct_expired(const struct ct_entry *ct, __u32 now) {
+    // Signed, because another CPU may have read the clock later and written first.
+    return (__s32)(now - ct->last_seen) > (__s32)ct->timeout;
+}
+
+INLINE bool uses_stack(const struct ct_entry *ct) {
+    return ct->flags & (CT_VIA_STACK | CT_FROM_STACK);
+}
+
+// The entry for the other direction of `flow`, whose own key is `key`.
+INLINE struct ct_entry reverse_entry(const struct tuple *key, const struct ct_entry *ct) {
+    struct ct_entry reverse = *ct;
+    reverse.translated = reversed(key);
+    reverse.flags ^= CT_REPLY;
+    reverse.state = CT_STATE_OPEN;
+    return reverse;
+}
+
+// The table's copy of the flow that `p` belongs to.
+INLINE struct ct_entry *ct_find_valid(const struct packet *p, const struct node *node, __u32 now) {
+    struct ct_entry *ct = p->ports_unknown ? NULL : ct_lookup(&p->tuple);
+    if (!ct || ct_expired(ct, now))
+        return NULL;
+    // A SYN is never a reply. It may reuse the tuple of a finished connection, or retry one whose backend
+    // is gone.
+    const bool reply = ct->flags & CT_REPLY;
+    if (is_syn(p) && (reply || ct->state != CT_STATE_OPEN || ct->generation != node->generation ||
+                      ct->ext_flags & CT_EXT_MIDSTREAM))
+        return NULL;
+    return reply || origin_matches(p, ct) ? ct : NULL;
+}
+
+// What a packet does when nothing is known or done about it.
+INLINE struct ct_entry ct_default_entry(const struct packet *p, const struct node *node, __u32 now) {
+    return (struct ct_entry){
+        .translated = p->tuple,
+        .last_seen = now,
+        .timeout = CT_TIMEOUT_NEW,
+        .generation = node->generation,
+        .flags = p->from_host ? CT_FROM_HOST : 0,
+        .ext_flags = p->from_tunnel ? CT_EXT_TUNNELLED : 0,
+    };
+}
+
+// Whether `p` can stand for a whole flow. An unknown connection is picked up midway, but not as it ends.
+INLINE bool can_create_ct(const struct packet *p) {
+    return !p->ports_unknown && !is_icmp_error(p) && p->ip.fragment != LATER_FRAGMENT &&
+           (is_syn(p) || !(p->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST)));
+}
+
+// Never the tunnel's: a peer's replies to that port would be taken for tunnelled packets.
+INLINE __be16 random_nat_port(const struct node *node) {
+    const __be16 port =
+        bpf_htons(FIRST_NAT_PORT + bpf_get_prandom_u32() % (FIRST_KERNEL_NAT_PORT - FIRST_NAT_PORT));
+    return port == node->tunnel_port ? port ^ bpf_htons(1) : port;
+}
+
+// Fails if the replies would look like another flow's. Global, so that the verifier checks one attempt for
+// all.
+__noinline int ct_try_insert_reply(void) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return false;
+    const struct ct_entry reply = reverse_entry(&p->tuple, &p->ct);
+    const struct tuple key = reversed(&p->ct.translated);
+    if (ct_store(&key, &reply, BPF_NOEXIST))
+        return true;
+    const struct ct_entry *existing = ct_lookup(&key);
+    if (existing) {
+        if (!ct_expired(existing, reply.last_seen) && !same_tuple(&existing->translated, &reply.translated))
+            return false;
+        charge(existing->account, existing->pool, -1);
+    }
+    ct_store(&key, &reply, BPF_ANY);
+    return true;
+}
+
+// If the key is taken, as when one client port reaches one backend through two Services, the flow gets
+// another source port.
+INLINE bool ct_insert_reply(struct packet *p, const struct node *node) {
+    UNROLLED for (int attempt = 0; attempt < PORT_ATTEMPTS; attempt++) {
+        if (ct_try_insert_reply())
+            return true;
+        if (!has_ports(p->tuple.protocol))
+            return false;
+        p->ct.translated.source_port = random_nat_port(node);
+        p->ct.flags |= CT_NAT;
+    }
+    return ct_try_insert_reply();
+}
+
+// Records both directions of the packet in hand. Global, so that the verifier checks it once. Returns a
+// `drop_reason`.
+__noinline int ct_create(void) {
+    struct packet *p = find_packet();
+    const struct node *node = find_node();
+    if (!p || !node)
+        return DROP_MALFORMED;
+    struct ct_entry *ct = &p->ct;
+    ct->account = account_of(&p->tuple.source);
+    if (is_syn(p) && !within_quota(ct->account, POOL_CONNECTIONS, SHARE_CLIENT))
+        return DROP_CONNECTION_LIMIT;
+    if (within_quota(ct->account, POOL_SHORT_LIVED, SHARE_SHORT_LIVED))
+        ct->pool = POOL_SHORT_LIVED;
+    if (!ct_insert_reply(p, node))
+        return DROP_NO_FREE_PORT;
+    ct_store(&p->tuple, ct, BPF_ANY);
+    charge(ct->account, ct->pool, 1);
+    return DROP_NONE;
+}
+
+INLINE void ct_delete_both(const struct packet *p) {
+    const struct tuple reverse_key = reversed(&p->ct.translated);
+    const bool had_reverse = ct_delete(&reverse_key);
+    if (ct_delete(&p->tuple) && had_reverse)
+        charge(p->ct.account, p->ct.pool, -1);
+}

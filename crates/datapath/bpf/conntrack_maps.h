@@ -1,0 +1,103 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// All access to the connection table: `flows`, and behind it `spilled_flows`. A key is in one of them at
+// most.
+//
+// Hooks are replaced one at a time, and a connection passes several. So when `flows` itself is replaced, the
+// programs built with HANDOVER stand between the old ones and the new. They treat both versions as one.
+#pragma once
+
+#include "maps.h"
+
+#define EEXIST 17
+
+INLINE struct ct_entry *ct_lookup_current(const struct tuple *key) {
+    return bpf_map_lookup_elem(&conntrack, key) ?: bpf_map_lookup_elem(&conntrack_overflow, key);
+}
+
+INLINE long ct_store_in(void *table, void *other, const struct tuple *key, const struct ct_entry *ct,
+                        __u64 update_flags) {
+    const bool is_in_other = bpf_map_lookup_elem(other, key);
+    if (is_in_other && update_flags == BPF_NOEXIST)
+        return -EEXIST;
+    const long error = bpf_map_update_elem(table, key, ct, update_flags);
+    if (!error && is_in_other)
+        bpf_map_delete_elem(other, key);
+    return error;
+}
+
+// A flow also spills if the kernel has no memory for it.
+INLINE bool ct_store_current(const struct tuple *key, const struct ct_entry *ct, __u64 update_flags) {
+    if (ct->pool != POOL_OVERFLOW) {
+        // Older kernels do not extend the sign of this helper's result.
+        const int error = ct_store_in(&conntrack, &conntrack_overflow, key, ct, update_flags);
+        if (!error || error == -EEXIST)
+            return !error;
+    }
+    return !ct_store_in(&conntrack_overflow, &conntrack, key, ct, update_flags);
+}
+
+INLINE bool ct_delete_current(const struct tuple *key) {
+    return !bpf_map_delete_elem(&conntrack, key) || !bpf_map_delete_elem(&conntrack_overflow, key);
+}
+
+#ifndef HANDOVER
+
+INLINE struct ct_entry *ct_lookup(const struct tuple *key) {
+    return ct_lookup_current(key);
+}
+
+static __noinline bool ct_store(const struct tuple *key, const struct ct_entry *ct, __u64 update_flags) {
+    return ct_store_current(key, ct, update_flags);
+}
+
+// Returns whether there was such an entry.
+INLINE bool ct_delete(const struct tuple *key) {
+    return ct_delete_current(key);
+}
+
+#else
+
+// The agent binds this to the table that is being replaced, whose entries may be shorter or longer than ours.
+MAP(old_conntrack, LRU_HASH, struct tuple, __u32, 0);
+const volatile __u32 old_ct_entry_size;
+
+struct padded_ct_entry {
+    struct ct_entry ct;
+    __u8 zeroes[MAX_CT_ENTRY_SIZE - sizeof(struct ct_entry)];
+};
+SCRATCH(ct_scratch, struct padded_ct_entry);
+
+static __noinline struct ct_entry *ct_lookup(const struct tuple *key) {
+    struct ct_entry *ct = ct_lookup_current(key);
+    if (ct)
+        return ct;
+    const __u32 *old = bpf_map_lookup_elem(&old_conntrack, key);
+    __u32 *words = lookup_singleton(&ct_scratch);
+    if (!old || !words)
+        return NULL;
+    UNROLLED for (__u32 i = 0; i < sizeof *ct / sizeof *words; i++) {
+        words[i] = i * sizeof *words < old_ct_entry_size ? old[i] : 0;
+    }
+    bpf_map_update_elem(&conntrack, key, words, BPF_NOEXIST);
+    return bpf_map_lookup_elem(&conntrack, key);
+}
+
+static __noinline bool ct_store(const struct tuple *key, const struct ct_entry *ct, __u64 update_flags) {
+    if (update_flags == BPF_NOEXIST && bpf_map_lookup_elem(&old_conntrack, key))
+        return false;
+    struct padded_ct_entry *padded = lookup_singleton(&ct_scratch);
+    if (!padded)
+        return false;
+    padded->ct = *ct;
+    if (!ct_store_current(key, &padded->ct, update_flags))
+        return false;
+    bpf_map_update_elem(&old_conntrack, key, padded, BPF_ANY);
+    return true;
+}
+
+INLINE bool ct_delete(const struct tuple *key) {
+    bpf_map_delete_elem(&old_conntrack, key);
+    return ct_delete_current(key);
+}
+
+#endif
