@@ -145,7 +145,7 @@ pub fn lint() -> Result<()> {
 
 /// Biome and `tsc`.
 fn lint_page() -> Result<()> {
-    let web = artifacts::workspace().join("crates/flows/web");
+    let web = artifacts::workspace().join("crates/ui/web");
     let npm = |args: &[&str]| Command::new("npm").args(args).current_dir(&web).show();
     npm(&["ci", "--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline"])?;
     npm(&["run", "--silent", "lint"])

@@ -1,4 +1,4 @@
-//! Flow records, their filters and metrics, Hubble's observer API, and the web page.
+//! Flow records, their filters and metrics, and Hubble's observer API.
 //!
 //! On a node, the [`Recorder`] turns what the datapath saw into [`record`]s and keeps them in a [`Store`],
 //! which the [`server`] reads. On an operator's machine, the [`Relay`] asks every node and merges the answers.
@@ -18,7 +18,6 @@ pub mod server;
 mod store;
 #[cfg(test)]
 mod testing;
-pub mod ui;
 mod wire;
 
 pub use metrics::Metrics;

@@ -1,11 +1,13 @@
 //! The command line, one module for each family of commands.
 
 mod diagnose;
+mod duration;
 mod inspect;
 mod manual;
 #[cfg(target_os = "linux")]
 mod node;
 mod observe;
+mod output;
 mod ui;
 mod vip;
 

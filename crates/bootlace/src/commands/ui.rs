@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use bootlace_cluster::operator::ClusterArgs;
 use bootlace_flows::api::observer::GetFlowsRequest;
-use bootlace_flows::ui::{Board, NodeHealth, Server, Survey};
+use bootlace_inspect::status::{Monitor, Scope};
+use bootlace_ui::{Board, NodeHealth, Server, Survey};
 use futures::StreamExt;
 use tokio::time::{Instant, sleep};
 
-use super::inspect::{status, text};
+use super::output::note;
 
 /// How many past flows the map starts from.
 const HISTORY: u64 = 5000;
@@ -46,7 +47,7 @@ impl Args {
         };
 
         writeln!(io::stdout(), "{}", server.url())?;
-        text::note("Open that address. Whoever has it can see the flows until you press Ctrl-C.");
+        note("Open that address. Whoever has it can see the flows until you press Ctrl-C.");
         tokio::select! {
             served = server.serve(board.clone()) => served.map(|()| ExitCode::SUCCESS).context("serving the page"),
             ended = follow => ended,
@@ -56,22 +57,15 @@ impl Args {
 }
 
 async fn survey_while_watched<Never>(cluster: &ClusterArgs, board: &Board) -> Never {
-    let mut client = None;
+    let mut monitor = Monitor::new(cluster.clone(), Scope::Cluster, note);
     loop {
         let began = Instant::now();
-        board.show(match status::survey(cluster, &mut client).await {
-            Ok(verdict) => {
-                let nodes = verdict.nodes.into_iter();
-                let nodes = nodes.map(|node| NodeHealth {
-                    name: node.name,
-                    problems: node.problems,
-                    report: node.report,
-                });
-                Survey { problems: verdict.problems, nodes: nodes.collect() }
-            }
-            Err(problem) => Survey { problems: vec![problem], nodes: Vec::new() },
-        });
-        // The bigger the cluster, the longer a look takes, and the rarer it is.
+        let verdict = monitor.check().await;
+        let nodes = verdict.nodes.into_iter();
+        let nodes =
+            nodes.map(|node| NodeHealth { name: node.name, problems: node.problems, report: node.report });
+        board.show(Survey { problems: verdict.problems, nodes: nodes.collect() });
+        // A large cluster takes longer to list, so it is asked less often.
         sleep(SHORTEST_PAUSE.max(began.elapsed() * 5)).await;
         board.watched().await;
     }

@@ -68,7 +68,7 @@ pub(crate) fn reflect(name: &str, encoded: &[u8]) -> Option<DynamicMessage> {
 }
 
 impl observer::GetFlowsResponse {
-    pub(crate) fn new(node: &str, time: u64, content: observer::get_flows_response::ResponseTypes) -> Self {
+    pub fn new(node: &str, time: u64, content: observer::get_flows_response::ResponseTypes) -> Self {
         Self { response_types: Some(content), node_name: node.into(), time: Some(timestamp(time)) }
     }
 

@@ -1,11 +1,9 @@
 //! Commands that look at a running Bootlace.
 
 mod connectivity;
-pub mod installation;
 mod policy;
 mod probe;
-pub mod status;
-pub mod text;
+mod status;
 
 use std::process::ExitCode;
 
@@ -13,7 +11,7 @@ use std::process::ExitCode;
 pub enum Command {
     /// Say whether every node's network works, and if not, why
     ///
-    /// Exits with 0 if all is well, and with 1 otherwise.
+    /// Exits with 0 if every node is healthy, and with 1 otherwise.
     Status(status::Args),
     /// Test pods and Services with real traffic
     ///

@@ -12,7 +12,8 @@ use tokio::sync::mpsc;
 
 use super::render::Narrator;
 use super::selection::Selection;
-use super::text::{self, Format};
+use crate::commands::duration;
+use crate::commands::output::{Format, note, printable};
 
 const USUAL_NUMBER: u64 = 20;
 const BACKLOG: usize = 64;
@@ -53,7 +54,7 @@ impl Args {
             whitelist: self.selection.filters()?,
             ..GetFlowsRequest::default()
         };
-        let in_words = |status: Status| anyhow!("{}", text::printable(status.message()));
+        let in_words = |status: Status| anyhow!("{}", printable(status.message()));
         let relay = super::connect(&self.cluster).await?;
         let mut responses = relay.flows(request.clone()).map_err(in_words)?;
         ensure!(!relay.nodes_for(&request).is_empty(), "no node matches --node; see `kubectl get nodes`");
@@ -85,11 +86,11 @@ fn print(mut inbox: mpsc::Receiver<GetFlowsResponse>, format: Format) -> io::Res
         match (response.flow(), format) {
             (Some(_), Format::Json) => writeln!(output, "{}", to_json(&response))?,
             (Some(flow), Format::Text) => {
-                narrator.flow(flow).try_for_each(|line| writeln!(output, "{}", text::printable(&line)))?
+                narrator.flow(flow).try_for_each(|line| writeln!(output, "{}", printable(&line)))?
             }
             (None, _) => {
                 output.flush()?;
-                narrator.aside(&response).iter().for_each(|line| text::note(line));
+                narrator.aside(&response).iter().for_each(|line| note(line));
             }
         }
         if inbox.is_empty() {
@@ -101,6 +102,6 @@ fn print(mut inbox: mpsc::Receiver<GetFlowsResponse>, format: Format) -> io::Res
 
 fn time(text: &str) -> Result<Timestamp, String> {
     let ago =
-        text::duration(text).map(|ago| timestamp(u128::from(now()).saturating_sub(ago.as_nanos()) as u64));
+        duration::parse(text).map(|ago| timestamp(u128::from(now()).saturating_sub(ago.as_nanos()) as u64));
     ago.or_else(|_| text.parse()).map_err(|_| "write it like 90s, 5m or 2026-01-31T09:00:00Z".into())
 }

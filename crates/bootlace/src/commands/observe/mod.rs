@@ -12,10 +12,11 @@ use bootlace_cluster::agents::{Agents, DialError};
 use bootlace_cluster::operator::ClusterArgs;
 use bootlace_flows::relay::{Cluster, Failure};
 use bootlace_flows::{Relay, async_trait};
+use bootlace_inspect::installation;
 use tokio::io::DuplexStream;
 use tokio::net::TcpListener;
 
-use super::inspect::{installation, text};
+use super::output::note;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -50,14 +51,14 @@ async fn relay(port: u16, cluster: ClusterArgs) -> anyhow::Result<ExitCode> {
     let listener =
         listener.with_context(|| format!("cannot listen on 127.0.0.1:{port}; pass another --port"))?;
     let relay = connect(&cluster).await?;
-    text::note(&format!("Serving Hubble's API on {}. Stop with Ctrl-C.", listener.local_addr()?));
+    note(&format!("Serving Hubble's API on {}. Stop with Ctrl-C.", listener.local_addr()?));
     relay.serve(listener).await?;
     Ok(ExitCode::SUCCESS)
 }
 
 /// Fails for a user who may not read flows, and says what is missing.
 pub async fn connect(cluster: &ClusterArgs) -> anyhow::Result<Relay> {
-    let client = installation::connect(cluster).await.map_err(|problem| anyhow!("{problem}"))?;
+    let client = installation::connect(cluster, note).await.map_err(|problem| anyhow!("{problem}"))?;
     Ok(Relay::new(ThroughApi(Agents::find(client, cluster.namespace.as_deref()).await?)))
 }
 

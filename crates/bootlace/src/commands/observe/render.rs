@@ -8,8 +8,7 @@ use bootlace_flows::api::flow::{Endpoint, Flow, LostEventSource, Service};
 use bootlace_flows::api::observer::GetFlowsResponse;
 use bootlace_flows::api::observer::get_flows_response::ResponseTypes;
 use bootlace_flows::api::relay::NodeState;
-
-use super::text::count;
+use bootlace_inspect::text::count;
 
 #[derive(Default)]
 pub struct Narrator {

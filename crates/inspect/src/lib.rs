@@ -1,0 +1,13 @@
+//! Looks at a running Bootlace from outside: its [`status`], its [`connectivity`] and its [`policy`] verdicts.
+//!
+//! Each returns a result that serializes as its command's JSON, and renders as lines of text. Nothing here prints.
+
+pub mod connectivity;
+pub mod installation;
+pub mod policy;
+pub mod probe;
+pub mod status;
+pub mod text;
+
+/// Takes a line of progress, or a note, for the user.
+pub type Progress = fn(&str);

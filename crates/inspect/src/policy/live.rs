@@ -1,0 +1,158 @@
+//! Fetches from the cluster only what one verdict needs, so that between pods rights in two namespaces are enough.
+
+use std::collections::BTreeSet;
+
+use anyhow::anyhow;
+use bootlace_check::Manifest;
+use bootlace_cluster::operator::ClusterArgs;
+use bootlace_model::objects::Name;
+use bootlace_model::reason::Reason;
+use bootlace_model::report::Problem;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::{Api, Client, ResourceExt};
+
+use super::objects::{Objects, WORKLOADS, text};
+use super::query::{Query, Target};
+use super::{network, parties};
+use crate::Progress;
+use crate::installation::{AGENT_LABEL, ask, connect, list};
+
+/// A kind and its `apiVersion`.
+type Kind = (&'static str, &'static str);
+type Fetched = Result<Vec<Manifest>, Problem>;
+
+const POD: Kind = ("Pod", "v1");
+const NODE: Kind = ("Node", "v1");
+
+pub struct Cluster(Client);
+
+impl Cluster {
+    pub async fn connect(args: &ClusterArgs, progress: Progress) -> anyhow::Result<Self> {
+        connect(args, progress).await.map(Self).map_err(failure)
+    }
+
+    /// What tells who the two ends are, and the way between them.
+    pub async fn ends(&self, query: &Query) -> anyhow::Result<Objects> {
+        let mut objects = Objects::default();
+        let targets = [&query.from, &query.to];
+        let by_address = targets.iter().any(|target| matches!(target, Target::Address(_)));
+        if by_address {
+            for kind in [POD, NODE, ("Service", "v1")] {
+                add(&mut objects, self.list(kind, None, "").await)?;
+            }
+        }
+        for target in targets {
+            let Target::Named { name, kind } = target else { continue };
+            if !by_address {
+                add(&mut objects, self.list(POD, Some(&name.namespace), "").await)?;
+            }
+            self.add_workload(&mut objects, name, kind.as_deref()).await?;
+        }
+
+        if let Target::Address(address) = query.to {
+            for (name, _) in network::services_at(&objects, address, query.port.0)? {
+                let (kind, label) = (
+                    ("EndpointSlice", "discovery.k8s.io/v1"),
+                    format!("kubernetes.io/service-name={}", name.name),
+                );
+                add(&mut objects, self.list(kind, Some(&name.namespace), &label).await)?;
+            }
+        } else if let (false, Target::Named { name, kind }) = (by_address, &query.from)
+            && let (_, pod) = parties::named(&objects, name, kind.as_deref())?
+            && parties::is_host_network(&pod)
+            && pod["spec"]["nodeName"].is_string()
+        {
+            add(&mut objects, if_allowed(self.get(NODE, None, text(&pod, "/spec/nodeName")).await))?;
+            add(&mut objects, if_allowed(self.list(POD, None, AGENT_LABEL).await))?;
+        }
+        Ok(objects)
+    }
+
+    pub async fn add_policies(
+        &self,
+        objects: &mut Objects,
+        namespaces: BTreeSet<Box<str>>,
+    ) -> anyhow::Result<()> {
+        for namespace in &namespaces {
+            add(objects, self.get(("Namespace", "v1"), None, namespace).await)?;
+            let policies = self.list(("NetworkPolicy", "networking.k8s.io/v1"), Some(namespace), "").await;
+            objects.policies.extend(policies.map_err(failure)?);
+        }
+        Ok(())
+    }
+
+    /// Its pods may tell enough, so a refusal counts only if they do not.
+    async fn add_workload(
+        &self,
+        objects: &mut Objects,
+        name: &Name,
+        kind: Option<&str>,
+    ) -> anyhow::Result<()> {
+        let is_found = |objects: &Objects| parties::named(objects, name, kind).is_ok();
+        if kind.is_none() && !objects.versions("Pod", name).is_empty() {
+            return Ok(());
+        }
+        let mut refusal = Ok(Vec::new());
+        for workload in WORKLOADS {
+            match self.get(workload, Some(&name.namespace), &name.name).await {
+                Err(problem) if problem.reason == Reason::Forbidden => refusal = Err(problem),
+                fetched => add(objects, fetched)?,
+            }
+        }
+        // An operator's own kind may own the pods through one of these.
+        for workload in WORKLOADS {
+            if !is_found(objects) {
+                add(objects, if_allowed(self.list(workload, Some(&name.namespace), "").await))?;
+            }
+        }
+        if is_found(objects) { Ok(()) } else { add(objects, refusal) }
+    }
+
+    async fn list(&self, kind: Kind, namespace: Option<&str>, labels: &str) -> Fetched {
+        let objects = list(&format!("{} objects", kind.0), &self.api(kind, namespace), labels).await?;
+        Ok(objects.into_iter().map(|object| manifest(kind, object)).collect())
+    }
+
+    async fn get(&self, kind: Kind, namespace: Option<&str>, name: &str) -> Fetched {
+        let object = ask(&format!("get {} {name}", kind.0), self.api(kind, namespace).get_opt(name)).await?;
+        Ok(object.into_iter().map(|object| manifest(kind, object)).collect())
+    }
+
+    fn api(&self, (kind, version): Kind, namespace: Option<&str>) -> Api<DynamicObject> {
+        let (group, version) = version.split_once('/').unwrap_or(("", version));
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        match namespace {
+            Some(namespace) => Api::namespaced_with(self.0.clone(), namespace, &resource),
+            None => Api::all_with(self.0.clone(), &resource),
+        }
+    }
+}
+
+/// The items of a list do not name their kind.
+fn manifest((kind, _): Kind, mut object: DynamicObject) -> Manifest {
+    let place = format!("{kind} {}", Name::new(&object.namespace().unwrap_or_default(), &object.name_any()));
+    object.metadata.managed_fields = None;
+    let mut object = serde_json::to_value(object).unwrap_or_default();
+    object["kind"] = kind.into();
+    Manifest { place, object, unread: None }
+}
+
+/// A cluster has one version of each object, so one that was fetched before stays.
+fn add(objects: &mut Objects, fetched: Fetched) -> anyhow::Result<()> {
+    for manifest in fetched.map_err(failure)? {
+        let field = |pointer| text(&manifest.object, pointer);
+        let name = Name::new(field("/metadata/namespace"), field("/metadata/name"));
+        if objects.versions(field("/kind"), &name).is_empty() {
+            objects.add(manifest);
+        }
+    }
+    Ok(())
+}
+
+fn if_allowed(fetched: Fetched) -> Fetched {
+    fetched.or_else(|problem| if problem.reason == Reason::Forbidden { Ok(Vec::new()) } else { Err(problem) })
+}
+
+fn failure(problem: Problem) -> anyhow::Error {
+    anyhow!("{problem}")
+}
