@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Whether a pod sends from an address of its own.
+// Source address verification for pods.
 #pragma once
 
 #include "clock.h"
 
-// An address that a device was found to own during `tick`.
+// A cached result: the device owned this address during `tick`.
 struct verified_source {
     __u64 tick;
     struct address address;

@@ -20,10 +20,10 @@
 
 #define INLINE static __always_inline
 
-// For any loop that leaves midway. Older verifiers accept those or not by how the compiler lays them out.
+// For loops with an early exit. Whether older verifiers accept one depends on the compiler's layout.
 #define UNROLLED _Pragma("unroll")
 
-// Spreads a hash's input over its upper bits.
+// The multiplier of Fibonacci hashing.
 #define GOLDEN_RATIO 0x9e3779b9u
 
 // Leaves the packet to the next program on the device, and then to the kernel.
@@ -51,7 +51,7 @@ INLINE bool is_loopback(const struct address *a) {
     return is_ipv6(a) ? same_address(a, &ipv6_loopback) : bpf_ntohl(a->words[3]) >> 24 == 127;
 }
 
-// Picks from a pair of `struct node` by another address's family.
+// Picks the member of an IPv4 and IPv6 pair that has the family of `like`.
 INLINE struct address of_family(const struct address pair[2], const struct address *like) {
     return is_ipv6(like) ? pair[1] : pair[0];
 }

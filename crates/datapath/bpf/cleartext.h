@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// With encryption on, pod traffic between nodes belongs on the WireGuard device. This keeps it off all
-// others in both directions, whatever has become of that device, its routes or the agent.
+// With encryption on, pod traffic between nodes must use the WireGuard device. This drops it on all other
+// devices, in both directions, even if that device, its routes or the agent are gone.
 #pragma once
 
 #include "events.h"
@@ -15,7 +15,7 @@ struct address_pair {
     struct address destination;
 };
 
-// Reads no further than the addresses, so that a packet cannot escape by being malformed beyond them.
+// Reads only the addresses, so that malformed later headers cannot evade the check.
 INLINE bool read_addresses(struct __sk_buff *skb, __u32 link_header, struct address_pair *addresses) {
     if (skb->protocol == bpf_htons(ETH_P_IPV6))
         return !bpf_skb_load_bytes(skb, link_header + offsetof(struct ipv6hdr, saddr), addresses,
@@ -28,12 +28,12 @@ INLINE bool read_addresses(struct __sk_buff *skb, __u32 link_header, struct addr
     return true;
 }
 
-// Such a packet is for the VLAN's own device. A tag of 0 gives only a priority.
+// The VLAN device's own hook checks such a packet. VLAN 0 is only a priority tag.
 INLINE bool is_on_a_vlan(const struct __sk_buff *skb) {
     return skb->vlan_present && skb->vlan_tci & VLAN_ID_BITS;
 }
 
-// Both are global, so that the verifier checks them apart from their callers.
+// This and the next return a `drop_reason`.
 __noinline int check_egress_cleartext(struct __sk_buff *skb, __u32 link_header) {
     struct address_pair addresses;
     if (is_on_a_vlan(skb) || !read_addresses(skb, link_header, &addresses))
@@ -54,14 +54,14 @@ __noinline int check_ingress_cleartext(struct __sk_buff *skb, __u32 link_header)
     struct address_pair addresses;
     if (is_on_a_vlan(skb) || skb->pkt_type == PACKET_OTHERHOST)
         return DROP_NONE;
-    // The kernel would strip further tags of 0, and take what is inside without showing it to us.
+    // The kernel would strip nested VLAN 0 tags and accept the inner packet without running this hook again.
     if (skb->protocol == bpf_htons(ETH_P_8021Q) || skb->protocol == bpf_htons(ETH_P_8021AD))
         return DROP_CLEARTEXT;
     if (!read_addresses(skb, link_header, &addresses))
         return DROP_NONE;
     const enum range_kind kind = kind_of(&addresses.source);
     const bool claims_pod = kind == RANGE_PEER_PODS || kind == RANGE_LOCAL_PODS || kind == RANGE_KEYLESS;
-    // A peer that has not heard of this node yet takes our pods for outsiders, and masquerades.
+    // A peer that does not know this node yet treats our pods as external, and masquerades in cleartext.
     return claims_pod || (kind == RANGE_PEER && kind_of(&addresses.destination) == RANGE_LOCAL_PODS)
                ? DROP_CLEARTEXT
                : DROP_NONE;

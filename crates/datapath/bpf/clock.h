@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The time, to the kernel's tick of 1 to 10 ms. The tick is one load, where the clock is several calls.
+// A coarse clock, read once for each jiffy (1 to 10 ms). Jiffies cost one load, and the real clock several
+// calls.
 #pragma once
 
 #include "maps.h"
@@ -8,7 +9,8 @@
 #define CACHE_SLOTS     (1 << CACHE_SLOT_BITS)
 
 struct coarse_time {
-    // What a CPU remembers for one tick serves a busy pod, and need not be told of any change.
+    // Per-CPU caches are valid for one tick: long enough to help a busy pod, and too short to need
+    // invalidation.
     __u64 tick;
     __u32 seconds;
 };

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Admits a flow, and lets its packets follow it. After each change to Services or policy, one asks again.
+// Admits new connections and matches packets to known ones. After a change to Services or policy, a
+// connection's next packet revalidates it.
 #pragma once
 
 #include "conntrack_state.h"
 #include "load_balance.h"
 #include "policy.h"
 
-// Copies the packet's flow to `p->flow` and ages it. Fails if the packet must be judged afresh.
-// Sets `denial` for a connection that policy has come to forbid.
+// Copies the packet's entry to `p->ct` and refreshes it. Returns false if the packet must be evaluated as
+// new. Sets `denial` if policy now forbids the connection.
 INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const struct node *node,
                              enum scope scope, __u32 now, enum drop_reason *denial) {
     struct ct_entry *ct = ct_find_valid(p, node, now);
@@ -22,7 +23,7 @@ INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const stru
             return false;
         }
         *denial = evaluate_policy(skb, p, true);
-        // The entry stays, so that the connection goes on if the change is undone.
+        // Keep the entry, so that the connection resumes if the policy change is reverted.
         if (*denial && is_connection_oriented(p->tuple.protocol))
             return true;
         if (*denial) {
@@ -39,7 +40,7 @@ INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const stru
     return true;
 }
 
-// The last step for a new flow that is worth an entry. A packet that `opens` none is judged all the same.
+// Evaluates policy for a new connection and, if `can_create`, creates its entries.
 INLINE enum drop_reason admit_connection(struct __sk_buff *skb, struct packet *p, bool can_create) {
     if (can_create && is_connection_oriented(p->tuple.protocol) && !is_syn(p))
         p->ct.ext_flags |= CT_EXT_MIDSTREAM;

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The connection table. A flow is judged at its first packet; later ones only look the outcome up.
+// Connection tracking. Load balancing and policy run on a connection's first packet, and later packets only
+// look up the result. Here "connection" includes UDP and ICMP flows, as in netfilter.
 #pragma once
 
 #include "conntrack_maps.h"
 #include "conntrack_quota.h"
 #include "origin.h"
 
-// In seconds. The long ones are netfilter's, and kube-proxy's for a half-closed connection.
+// In seconds. The established timeout is netfilter's, and the half-closed one is kube-proxy's.
 #define CT_TIMEOUT_NEW         30
 #define CT_TIMEOUT_ESTABLISHED (5 * 24 * 3600)
 #define CT_TIMEOUT_HALF_CLOSED 3600
@@ -24,7 +25,7 @@ INLINE bool uses_stack(const struct ct_entry *ct) {
     return ct->flags & (CT_VIA_STACK | CT_FROM_STACK);
 }
 
-// The entry for the other direction of `flow`, whose own key is `key`.
+// The entry for the opposite direction of `ct`, whose own key is `key`.
 INLINE struct ct_entry reverse_entry(const struct tuple *key, const struct ct_entry *ct) {
     struct ct_entry reverse = *ct;
     reverse.translated = reversed(key);
@@ -33,13 +34,13 @@ INLINE struct ct_entry reverse_entry(const struct tuple *key, const struct ct_en
     return reverse;
 }
 
-// The table's copy of the flow that `p` belongs to.
+// The live entry that `p` belongs to, as a pointer into the map.
 INLINE struct ct_entry *ct_find_valid(const struct packet *p, const struct node *node, __u32 now) {
     struct ct_entry *ct = p->ports_unknown ? NULL : ct_lookup(&p->tuple);
     if (!ct || ct_expired(ct, now))
         return NULL;
-    // A SYN is never a reply. It may reuse the tuple of a finished connection, or retry one whose backend
-    // is gone.
+    // A SYN starts over unless it is a plain retransmission. It may reuse the tuple of a closed connection,
+    // or retry one whose backend is gone.
     const bool reply = ct->flags & CT_REPLY;
     if (is_syn(p) && (reply || ct->state != CT_STATE_OPEN || ct->generation != node->generation ||
                       ct->ext_flags & CT_EXT_MIDSTREAM))
@@ -47,7 +48,7 @@ INLINE struct ct_entry *ct_find_valid(const struct packet *p, const struct node 
     return reply || origin_matches(p, ct) ? ct : NULL;
 }
 
-// What a packet does when nothing is known or done about it.
+// A new entry with no NAT.
 INLINE struct ct_entry ct_default_entry(const struct packet *p, const struct node *node, __u32 now) {
     return (struct ct_entry){
         .translated = p->tuple,
@@ -59,21 +60,21 @@ INLINE struct ct_entry ct_default_entry(const struct packet *p, const struct nod
     };
 }
 
-// Whether `p` can stand for a whole flow. An unknown connection is picked up midway, but not as it ends.
+// Whether `p` may create an entry. An unknown connection is picked up midstream, but not by a SYN-ACK, FIN or
+// RST.
 INLINE bool can_create_ct(const struct packet *p) {
     return !p->ports_unknown && !is_icmp_error(p) && p->ip.fragment != LATER_FRAGMENT &&
            (is_syn(p) || !(p->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST)));
 }
 
-// Never the tunnel's: a peer's replies to that port would be taken for tunnelled packets.
+// Never the tunnel's port: a peer's replies to it would be mistaken for tunnel packets.
 INLINE __be16 random_nat_port(const struct node *node) {
     const __be16 port =
         bpf_htons(FIRST_NAT_PORT + bpf_get_prandom_u32() % (FIRST_KERNEL_NAT_PORT - FIRST_NAT_PORT));
     return port == node->tunnel_port ? port ^ bpf_htons(1) : port;
 }
 
-// Fails if the replies would look like another flow's. Global, so that the verifier checks one attempt for
-// all.
+// Inserts the reply entry. Fails if another live connection has that tuple.
 __noinline int ct_try_insert_reply(void) {
     const struct packet *p = find_packet();
     if (!p)
@@ -92,8 +93,8 @@ __noinline int ct_try_insert_reply(void) {
     return true;
 }
 
-// If the key is taken, as when one client port reaches one backend through two Services, the flow gets
-// another source port.
+// Picks another source port if the reply tuple is taken, as when one client port reaches one backend through
+// two Services.
 INLINE bool ct_insert_reply(struct packet *p, const struct node *node) {
     UNROLLED for (int attempt = 0; attempt < PORT_ATTEMPTS; attempt++) {
         if (ct_try_insert_reply())
@@ -106,8 +107,7 @@ INLINE bool ct_insert_reply(struct packet *p, const struct node *node) {
     return ct_try_insert_reply();
 }
 
-// Records both directions of the packet in hand. Global, so that the verifier checks it once. Returns a
-// `drop_reason`.
+// Creates both entries for the current packet. Returns a `drop_reason`.
 __noinline int ct_create(void) {
     struct packet *p = find_packet();
     const struct node *node = find_node();

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// All access to the connection table: `flows`, and behind it `spilled_flows`. A key is in one of them at
-// most.
+// All access to the conntrack maps: `conntrack`, and behind it `conntrack_overflow`. A key is in at most one.
 //
-// Hooks are replaced one at a time, and a connection passes several. So when `flows` itself is replaced, the
-// programs built with HANDOVER stand between the old ones and the new. They treat both versions as one.
+// Hooks are replaced one at a time, and a connection passes several. So when an upgrade replaces the
+// `conntrack` map, programs built with HANDOVER run between the old and the new ones, and use both maps as
+// one.
 #pragma once
 
 #include "maps.h"
@@ -25,7 +25,7 @@ INLINE long ct_store_in(void *table, void *other, const struct tuple *key, const
     return error;
 }
 
-// A flow also spills if the kernel has no memory for it.
+// An entry also overflows if the kernel cannot allocate memory for it.
 INLINE bool ct_store_current(const struct tuple *key, const struct ct_entry *ct, __u64 update_flags) {
     if (ct->pool != POOL_OVERFLOW) {
         // Older kernels do not extend the sign of this helper's result.
@@ -57,7 +57,7 @@ INLINE bool ct_delete(const struct tuple *key) {
 
 #else
 
-// The agent binds this to the table that is being replaced, whose entries may be shorter or longer than ours.
+// The agent binds this to the map that is being replaced, whose entries may be shorter or longer than ours.
 MAP(old_conntrack, LRU_HASH, struct tuple, __u32, 0);
 const volatile __u32 old_ct_entry_size;
 
@@ -71,12 +71,12 @@ static __noinline struct ct_entry *ct_lookup(const struct tuple *key) {
     struct ct_entry *ct = ct_lookup_current(key);
     if (ct)
         return ct;
-    const __u32 *old = bpf_map_lookup_elem(&old_conntrack, key);
+    const __u32 *old_entry = bpf_map_lookup_elem(&old_conntrack, key);
     __u32 *words = lookup_singleton(&ct_scratch);
-    if (!old || !words)
+    if (!old_entry || !words)
         return NULL;
     UNROLLED for (__u32 i = 0; i < sizeof *ct / sizeof *words; i++) {
-        words[i] = i * sizeof *words < old_ct_entry_size ? old[i] : 0;
+        words[i] = i * sizeof *words < old_ct_entry_size ? old_entry[i] : 0;
     }
     bpf_map_update_elem(&conntrack, key, words, BPF_NOEXIST);
     return bpf_map_lookup_elem(&conntrack, key);

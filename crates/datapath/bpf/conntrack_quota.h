@@ -1,29 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Shares the connection table among clients, so that none can crowd out another.
+// Per-client conntrack quotas, so that no client can exhaust the table for the others.
 //
-// The table never evicts. It has one pool for established connections and one for all that ends by a timeout,
-// and a client may hold a multiple of what is still free in each (a dynamic threshold, as in a switch's
-// shared buffer). So a lone client can use most of a pool, and some is always left for the next.
+// The table never evicts. It has one pool for established connections and one for short-lived entries. In
+// each, a client may hold a multiple of what is still free (a dynamic threshold, as in a switch's shared
+// buffer). So a lone client can use most of a pool, and some is always left for the next.
 //
-// Beyond its share, a client's new connections are refused. Its other flows spill into a small LRU table.
-// The agent recounts the accounts at each sweep, so a lost race here is soon corrected.
+// Over its quota, a client's SYNs are dropped and its other new entries go to a small LRU overflow map. The
+// agent recounts the accounts at each garbage collection, which corrects races here.
 #pragma once
 
 #include "packet.h"
 
-// In flows. Set when the programs are loaded.
+// In connections. Set when the programs are loaded.
 const volatile __u32 short_lived_capacity;
 const volatile __u32 connection_capacity;
 
-// Pods of this node have accounts of their own. Other clients share the rest by a hash.
+// Local pods have their own accounts. Other clients are hashed over the rest.
 #define POD_ACCOUNTS 4096
 
-// The multiples: a half, three quarters and fifteen sixteenths of an otherwise empty pool.
+// The multiples. They give 1/2, 3/4 and 15/16 of an otherwise empty pool.
 #define SHARE_SHORT_LIVED 1
 #define SHARE_CLIENT      3
-// A gateway IP stands for many clients, whom the node that they entered by has limited already.
+// A gateway IP stands for many clients, which their entry node has already limited.
 #define SHARE_GATEWAY 15
-// The part of a pool that outsiders cannot take, however many addresses they have or forge.
+// The part of a pool that outside clients cannot take, however many addresses they have or spoof.
 #define RESERVE_DIVISOR 16
 
 INLINE __u16 account_of(const struct address *client) {
@@ -39,7 +39,7 @@ INLINE __u32 *usage_of(__u32 number, enum pool pool) {
     return !account ? NULL : pool == POOL_CONNECTIONS ? &account->connections : &account->short_lived;
 }
 
-// A flow counts once, for both of its entries. Global, like the next, so that the verifier checks it once.
+// A connection counts once, although it has two entries.
 __noinline int charge(__u32 account, __u32 pool, __s32 delta) {
     __u32 *own = usage_of(account, pool), *total = usage_of(0, pool);
     if (pool == POOL_OVERFLOW || !own || !total)
@@ -49,7 +49,7 @@ __noinline int charge(__u32 account, __u32 pool, __s32 delta) {
     return 0;
 }
 
-// Whether the client of the packet in hand may have one more flow in `pool`.
+// Whether the current packet's client may have one more connection in `pool`.
 __noinline int within_quota(__u32 account, __u32 pool, __u32 share) {
     const struct packet *p = find_packet();
     const struct node *node = find_node();

@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Follows a flow through its handshake and its end, which decide how long its entries last, and in which
-// pool.
+// Tracks a connection's handshake and close, which decide its timeout and its pool.
 #pragma once
 
 #include "conntrack.h"
@@ -17,7 +16,7 @@ INLINE __u32 load_tcp_word(struct __sk_buff *skb, const struct packet *p, __u32 
     return bpf_ntohl(number);
 }
 
-// A client that forges its address cannot know what to acknowledge, so it cannot hold an entry for days.
+// Checks the ACK number, which a spoofed client cannot know. Otherwise it could hold an entry for days.
 INLINE bool completes_handshake(struct __sk_buff *skb, const struct packet *p,
                                 const struct ct_entry *reverse) {
     if (p->tcp_flags & (TCP_SYN | TCP_RST))
@@ -30,7 +29,7 @@ INLINE bool completes_handshake(struct __sk_buff *skb, const struct packet *p,
 
 INLINE __u32 next_timeout(const struct packet *p, const struct ct_entry *ct, const struct ct_entry *reverse,
                           __u32 now) {
-    // One quick exchange, as in DNS, does not earn a long life.
+    // One quick exchange, as in DNS, keeps the short timeout.
     if (!is_connection_oriented(p->tuple.protocol))
         return now - ct->last_seen < REFRESH_INTERVAL ? ct->timeout : CT_TIMEOUT_DATAGRAM;
     if (p->tcp_flags & TCP_RST || ct->state == CT_STATE_CLOSED)
@@ -41,8 +40,8 @@ INLINE __u32 next_timeout(const struct packet *p, const struct ct_entry *ct, con
     return half_closed ? CT_TIMEOUT_HALF_CLOSED : CT_TIMEOUT_ESTABLISHED;
 }
 
-// Moves a flow to the pool for its lifetime, if its client has room there. Both pointers are stale
-// afterwards.
+// Moves a connection to the pool that suits its timeout, if the client's quota allows. Invalidates both entry
+// pointers.
 INLINE void change_pool(const struct packet *p, struct ct_entry *ct, const struct tuple *reverse_key,
                         struct ct_entry *reverse) {
     const enum pool from = ct->pool;
@@ -65,7 +64,7 @@ INLINE void change_pool(const struct packet *p, struct ct_entry *ct, const struc
     }
 }
 
-// A spilled entry may have been evicted alone.
+// The overflow map may have evicted one direction alone.
 INLINE struct ct_entry *ct_ensure_reverse(const struct packet *p, const struct ct_entry *ct,
                                           const struct tuple *reverse_key) {
     struct ct_entry *reverse = ct_lookup(reverse_key);
@@ -81,7 +80,6 @@ INLINE void report_end(struct __sk_buff *skb, const struct ct_entry *ct) {
         report(skb, EVENT_END, DROP_NONE);
 }
 
-// Global, so that the verifier checks it once.
 __noinline int ct_update(struct __sk_buff *skb, __u32 now) {
     const struct packet *p = find_packet();
     struct ct_entry *ct = p ? ct_lookup(&p->tuple) : NULL;
@@ -90,7 +88,7 @@ __noinline int ct_update(struct __sk_buff *skb, __u32 now) {
     const bool fin = p->tcp_flags & TCP_FIN;
     if (p->tcp_flags & TCP_RST || (ct->state == CT_STATE_CLOSED && !fin)) {
         report_end(skb, ct);
-        // A plain flow needs no entry for its stragglers.
+        // Without NAT or policy, late packets need no entry.
         if (!(ct->flags & (CT_NAT | CT_ISOLATED)) && (!uses_stack(ct) || ct->ext_flags & CT_EXT_PATH_ONLY)) {
             ct_delete_both(p);
             return 0;
@@ -120,7 +118,7 @@ __noinline int ct_update(struct __sk_buff *skb, __u32 now) {
     return 0;
 }
 
-// Lets `p` age both directions of its flow. Most packets write nothing.
+// Refreshes both entries of the packet's connection. Most packets write nothing.
 INLINE void ct_refresh(struct __sk_buff *skb, const struct packet *p, __u32 now) {
     const struct ct_entry *ct = &p->ct;
     if (is_icmp_error(p) || p->ip.fragment == LATER_FRAGMENT)

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// A packet leaves the host's stack, for a pod, the tunnel or the network.
+// tc egress: a packet leaves the host's stack, for a pod, the tunnel or the network.
 #pragma once
 
 #include "connection.h"
@@ -12,11 +12,12 @@
 enum egress_hook {
     TO_POD,
     TO_TUNNEL,
-    // An uplink or `lo`: where the host's own packets for a Service end up.
+    // An uplink or `lo`. The stack routes the host's own Service traffic to these.
     TO_UPLINK,
 };
 
-// The host chose its source for the route to the Service. The backend's reply must find this node.
+// The stack chose the source address for the route to the Service. Replace it with one that the backend's
+// replies can reach.
 INLINE void choose_snat_source(const struct node *node, struct tuple *t) {
     switch (kind_of(&t->destination)) {
     case RANGE_LOCAL_PODS:
@@ -37,30 +38,31 @@ INLINE void choose_snat_source(const struct node *node, struct tuple *t) {
     case RANGE_SERVICES:
         break;
     }
-    // The kernel's NAT may have given this port to another flow towards the same backend. A lower one is
-    // kept, since an NFS server wants it privileged.
+    // The kernel's SNAT may already use this port towards the same backend. Lower ports are kept, since NFS
+    // servers require a privileged one.
     if (bpf_ntohs(t->source_port) >= FIRST_KERNEL_NAT_PORT)
         t->source_port = random_nat_port(node);
 }
 
-// Whether `arrive` would mishandle the replies to `p` if it found no flow for them.
+// Whether `handle_ingress` would mishandle the replies to `p` without a conntrack entry.
 INLINE bool replies_need_ct(const struct packet *p, enum egress_hook hook) {
-    // It would take the shortcut to the pod, past the netfilter that saw the request.
+    // It would redirect them straight to the pod, bypassing the netfilter that saw the request.
     if (hook == TO_POD || find_pod(&p->tuple.source))
         return true;
-    // It would take them for a Service's requests.
+    // It would mistake them for requests to a Service.
     struct service service;
     return hook == TO_UPLINK && p->tuple.protocol == IPPROTO_UDP &&
            find_service(&service, &p->tuple.source, p->tuple.source_port, IPPROTO_UDP, SCOPE_OUTSIDE, false);
 }
 
-// Whether the stack has given `p` the gateway IP towards a peer whose path may change under it.
+// Whether `p` goes from the gateway IP to a peer that may switch between the tunnel and the native path.
 INLINE bool path_needs_ct(const struct packet *p, const struct node *node) {
     return node->paths_vary && is_own_gateway(node, &p->tuple.source) && !may_be_probe(p) &&
            kind_of(&p->tuple.destination) == RANGE_PEER_PODS;
 }
 
-// For a packet for a Service that seems to be the host's. Returns whether it is this node's to translate.
+// Checks that a Service packet that seems to come from a host socket really does, and clears its host flags
+// if not. Returns whether this node should translate it.
 INLINE bool verify_sender(struct __sk_buff *skb, struct packet *p, const struct node *node) {
     // SCTP's sockets cannot be looked up.
     const bool is_sctp = p->tuple.protocol == IPPROTO_SCTP;
@@ -94,7 +96,7 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
     if (ct->flags & CT_SERVICE) {
         choose_snat_source(node, &ct->translated);
     } else if (!replies_need_ct(p, hook)) {
-        // Only this node knows which Service the host's socket asked for.
+        // Only this node knows which Service address the socket connected to.
         if (report_flows && is_syn(p) && socket_lb_frontend(skb, p))
             report_start(skb, p);
         if (!path_needs_ct(p, node))
@@ -104,25 +106,24 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
     return admit_connection(skb, p, can_create);
 }
 
-// Whether the packet is past every hook that has to know of it. What this node forwards with its gateway IP
-// has a new tuple by now.
+// Whether an earlier hook has fully handled the packet. SNAT to the gateway IP creates a new tuple, which
+// needs its own entry if paths can change.
 INLINE bool is_seen(const struct __sk_buff *skb, const struct node *node) {
     return skb->mark & MARK_SEEN && !(node->paths_vary && (skb->mark & MARK_BITS) == MARK_SNAT_TO_GATEWAY);
 }
 
-// The stack has routed `p` natively, by its peer's path. Its flow may have to stay on the tunnel.
+// Whether a packet that the stack routed natively belongs to a connection that must stay on the tunnel.
 INLINE bool belongs_in_tunnel(struct __sk_buff *skb, const struct packet *p, const struct node *node,
                               const struct range *range) {
     const struct ct_entry *ct = &p->ct;
     if (range->path != PATH_NATIVE_OR_TUNNEL)
         return false;
-    // A Service's packets were cut to the uplink's size, and the stack must cut them again.
+    // Service packets were sized for the uplink's MTU, so the stack must fragment them again.
     return ct->ext_flags & CT_EXT_TUNNELLED && !exceeds_pod_mtu(skb, p, node) &&
            (p->ip.fragment == NOT_FRAGMENTED || !(ct->flags & CT_SERVICE));
 }
 
-// The last step for a packet from this node's gateway IP or one of its pods. Global, so that the verifier
-// checks it apart.
+// The last step for a packet from this node's gateway IP or from a local pod.
 __noinline int egress_to_peer(struct __sk_buff *skb, __u32 hook, __u32 now) {
     struct packet *p = find_packet();
     const struct node *node = find_node();
@@ -135,7 +136,7 @@ __noinline int egress_to_peer(struct __sk_buff *skb, __u32 hook, __u32 now) {
         return drop(skb, DROP_REWRITE_FAILED);
     if (hook != TO_UPLINK)
         return PASS;
-    // Probes must not keep themselves going.
+    // Probes do not count as traffic, or they would keep their own rate high.
     if (!is_probe)
         mark_peer_busy(range, now);
     const bool tries_tunnel =
@@ -146,7 +147,7 @@ __noinline int egress_to_peer(struct __sk_buff *skb, __u32 hook, __u32 now) {
     return set_gateway_mac(skb, p) ? drop(skb, DROP_REWRITE_FAILED) : bpf_redirect(node->tunnel_ifindex, 0);
 }
 
-// Leaves `p->tuple` as the packet now has it.
+// Updates `p->tuple` to the translated tuple.
 INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct node *node,
                          enum egress_hook hook) {
     const __u32 now = coarse_now().seconds;
@@ -154,7 +155,8 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
     enum drop_reason reason = DROP_NONE;
     p->from_host = is_from_host(skb, p);
     track_fragment(p);
-    // A request of a flow that skips the stack would be marked as seen, so this one has only its tuple.
+    // A request that matches a connection which bypasses the stack cannot belong to it, or it would carry
+    // MARK_SEEN. It only shares the tuple, so it is evaluated as new.
     if (!match_connection(skb, p, node, SCOPE_INSIDE, now, &reason) ||
         !(ct->flags & CT_REPLY || uses_stack(ct))) {
         p->ct = ct_default_entry(p, node, now);
@@ -180,7 +182,7 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
     if (!rewrites || reply || !(ct->flags & CT_SERVICE))
         return PASS;
 
-    // The kernel learns no path MTU for its own address, so it would never send this any smaller.
+    // The kernel does no path MTU discovery for its own addresses, so it would never send this smaller.
     if (skb->ifindex == LOOPBACK_IFINDEX && !p->ipv6 && exceeds_pod_mtu(skb, p, node) &&
         allow_fragmentation(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);

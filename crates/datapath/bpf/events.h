@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Tells the agent about the packet in hand, through a ring that it polls. A full ring loses events, and
-// never holds up a packet.
+// Sends events about the current packet to the agent, through a ring buffer. A full ring loses events, and
+// never delays a packet.
 #pragma once
 
 #include "packet.h"
@@ -18,7 +18,8 @@ struct event_record {
 
 SCRATCH(event_scratch, struct event_record);
 
-// What a socket of this node asked for, if `translate_connect` sent it to this packet's destination.
+// The Service address that a local socket connected to, if socket LB translated it to this packet's
+// destination.
 INLINE const struct backend *socket_lb_frontend(struct __sk_buff *skb, const struct packet *p) {
     struct bpf_sock *socket = skb->sk;
     if (!socket || !(socket = bpf_sk_fullsock(socket)))
@@ -60,24 +61,25 @@ INLINE void fill_event(struct __sk_buff *skb, const struct packet *p, struct eve
         event->frontend = *frontend;
 }
 
-// Global, so that the verifier checks it once, and not for each caller.
 __noinline int send_event(struct __sk_buff *skb, __u32 kind, __u32 reason, __u64 payload_size) {
     const struct packet *p = find_packet();
     struct event_record *record = lookup_singleton(&event_scratch);
     if (!p || !record)
         return 0;
-    // Half of the ring is kept for drops, so that busy traffic cannot hide them.
+    // Half of the ring is reserved for drops, so that busy traffic cannot hide them.
     if (!reason && bpf_ringbuf_query(&events, BPF_RB_AVAIL_DATA) > EVENT_RING_SIZE / 2) {
         count(&tallies, TALLY_LOST_EVENTS);
         return 0;
     }
     record->event = (struct event){.kind = kind, .reason = reason};
     fill_event(skb, p, &record->event);
-    // Older verifiers follow a size only if one comparison bounds it on both sides.
+    // Older verifiers track a size only if one comparison bounds it on both sides.
     __u64 size = sizeof record->event, last = payload_size - 1;
     barrier_var(last);
     if (last < EVENT_PAYLOAD_LIMIT && !bpf_skb_load_bytes(skb, p->data_offset, record->payload, last + 1))
         size += last + 1;
+    // With no flags the kernel wakes the reader only if it has caught up, so a reader that waits before it
+    // drains is woken once for each batch.
     if (bpf_ringbuf_output(&events, record, size, 0))
         count(&tallies, TALLY_LOST_EVENTS);
     return 0;
@@ -88,7 +90,7 @@ INLINE void report(struct __sk_buff *skb, enum event_kind kind, enum drop_reason
         send_event(skb, kind, reason, 0);
 }
 
-// For a packet that is not the one in hand, and so can only be counted.
+// For a packet that was not parsed, and so can be counted but not reported.
 INLINE int drop_unparsed(enum drop_reason reason) {
     count(&drops, reason);
     return TC_ACT_SHOT;
@@ -99,7 +101,7 @@ INLINE int drop(struct __sk_buff *skb, enum drop_reason reason) {
     return drop_unparsed(reason);
 }
 
-// A connection that is picked up midway has not begun, and `report_passage` reports all ICMP.
+// A connection picked up midstream has no start, and `report_pod_packet` reports all ICMP.
 INLINE void report_start(struct __sk_buff *skb, const struct packet *p) {
     if (is_connection_oriented(p->tuple.protocol) ? is_syn(p) : !is_icmp(p->ipv6, p->tuple.protocol))
         report(skb, EVENT_START, DROP_NONE);
@@ -138,7 +140,7 @@ __noinline int inspect_pod_packet(struct __sk_buff *skb, __u32 delivered) {
     const __s32 size = p->ip.payload_offset + p->ip.payload_size - p->data_offset;
     if (!p->data_offset || size <= 0)
         return 0;
-    // A name server's node would only repeat, for the whole cluster, what its clients' nodes report.
+    // DNS is reported at the client's node only. The server's node would repeat it for the whole cluster.
     const bool reply = p->ct.flags & CT_REPLY;
     const bool wanted = is_dns(p) ? find_pod(reply ? &p->ct.translated.destination : &p->sender) != NULL
                                   : report_http && starts_like_http(skb, p);
@@ -147,7 +149,7 @@ __noinline int inspect_pod_packet(struct __sk_buff *skb, __u32 delivered) {
     return 0;
 }
 
-// For each packet that a pod sends, or that is `delivered` to one. Most are turned down here, at once.
+// Called for each packet that a pod sends, or that is `delivered` to one. This cheap filter skips most.
 INLINE void report_pod_packet(struct __sk_buff *skb, const struct packet *p, bool delivered) {
     if (report_flows && (report_http || p->tcp_flags & TCP_SYN || !p->data_offset || is_dns(p)))
         inspect_pod_packet(skb, delivered);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The ways out of a hook: into a pod, into the tunnel, out of a device, or to the host's stack.
+// Forwarding: into a pod, into the tunnel, out of a device, or to the host's stack.
 #pragma once
 
 #include "events.h"
@@ -15,8 +15,8 @@ INLINE void set_mark(struct __sk_buff *skb, __u32 mark) {
     skb->mark = (skb->mark & ~MARK_BITS) | mark;
 }
 
-// A client whom no node would serve should hear of it at once: its packet passes on, marked for netfilter to
-// refuse. Where another node could serve it, silence lets a load balancer send the retry there.
+// If no node could serve the client, the packet is marked for netfilter to reject, so that the client fails
+// fast. Otherwise it is dropped, so that a load balancer can send the retry to another node.
 INLINE int drop_or_reject(struct __sk_buff *skb, enum drop_reason reason) {
     const int verdict = drop(skb, reason);
     if (reason != DROP_NO_BACKEND && reason != DROP_UNDEFINED_PORT)
@@ -30,11 +30,11 @@ INLINE long ensure_link_header(struct __sk_buff *skb, const struct packet *p) {
     return !p->ip.offset && bpf_skb_change_head(skb, ETH_HLEN, 0);
 }
 
-// Addresses the frame to a device of ours.
+// Addresses the frame to one of Bootlace's devices.
 INLINE long set_gateway_mac(struct __sk_buff *skb, const struct packet *p) {
     struct ethhdr frame = {.h_proto = skb->protocol};
     __builtin_memset(&frame, GATEWAY_MAC_BYTE, 2 * ETH_ALEN);
-    frame.h_source[0] = 0x02; // VXLAN takes a frame from its own address for a loop.
+    frame.h_source[0] = 0x02; // VXLAN drops a frame from its own MAC address as a loop.
     return ensure_link_header(skb, p) || bpf_skb_store_bytes(skb, 0, &frame, sizeof frame, 0);
 }
 
@@ -87,6 +87,6 @@ INLINE int redirect_to_next_hop(struct __sk_buff *skb, struct packet *p, struct 
     set_mark(skb, MARK_SEEN);
     if (hop->kind == HOP_TUNNEL)
         return bpf_redirect(hop->ifindex, 0);
-    // Unlike the MAC address that the lookup returns, this keeps the neighbour entry fresh.
+    // Unlike using the MAC address from the FIB lookup, this keeps the neighbour entry fresh.
     return bpf_redirect_neigh(hop->ifindex, &hop->neighbour, sizeof hop->neighbour, 0);
 }

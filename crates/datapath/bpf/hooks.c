@@ -1,6 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Every program, named for where it is attached. Each checks what only its device can know, and then
-// shares the work with the others: see arrive.h and depart.h.
+// The entry points, named for where they attach. Each makes the checks that are particular to its device, and
+// then calls ingress.h or egress.h.
+//
+// Ingress and egress are tc's directions, as the host sees them: what a pod sends is ingress on its veth.
+// Only policy.h uses the words from the pod's side.
+//
+// A `__noinline` function that is not static is a global function. The verifier checks it once, apart from
+// its callers, which keeps the programs within the limits of older kernels.
 
 #include "antispoof.h"
 #include "egress.h"
@@ -12,7 +18,7 @@
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";
 
-// A kernel announces itself to each link. That is noise, not a drop worth counting.
+// MLD reports and router solicitations, which every new link produces. They are not counted as drops.
 INLINE bool is_link_local_multicast(const struct packet *p) {
     return p->ipv6 && bpf_ntohl(p->tuple.destination.words[0]) >> 16 == 0xff02;
 }
@@ -39,11 +45,11 @@ SEC("classifier") int from_tunnel(struct __sk_buff *skb) {
     if (!node || !p || get_tunnel_peer(skb, &outer))
         return drop(skb, DROP_MALFORMED);
 
-    // A peer may send from any of its addresses, and only on behalf of what it owns.
+    // The outer source may be any address of the peer, but that peer must own the inner source.
     const struct range *inner = find_range(&p->sender);
     if (!inner || (inner->kind != RANGE_PEER_PODS && inner->kind != RANGE_PEER))
         return drop(skb, DROP_FOREIGN_TUNNEL);
-    // A peer that encrypts has no VXLAN, and so does not keep its pods from forging it.
+    // A peer that encrypts has no VXLAN device, so it does not stop its pods from forging VXLAN packets.
     if (inner->source_nat == SOURCE_NAT_ALWAYS || inner->path == PATH_WIREGUARD)
         return drop(skb, DROP_CLEARTEXT);
     if (!same_address(&inner->owner, &outer)) {
@@ -54,20 +60,20 @@ SEC("classifier") int from_tunnel(struct __sk_buff *skb) {
     return handle_ingress(skb, p, node, FROM_TUNNEL);
 }
 
-// Ingress of the WireGuard device, which has checked that the source is in its sender's blocks.
+// Ingress of the WireGuard device, which has already checked the source against the peer's allowed IPs.
 SEC("classifier") int from_wireguard(struct __sk_buff *skb) {
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, 0);
     if (!node || !p)
         return drop(skb, DROP_MALFORMED);
-    // The device's peers change a moment after the ranges do.
+    // The agent updates the allowed IPs slightly later than `ranges`.
     if (kind_of(&p->sender) != RANGE_PEER_PODS)
         return drop(skb, DROP_FOREIGN_TUNNEL);
     return handle_ingress(skb, p, node, FROM_TUNNEL);
 }
 
-// A peer says "packet too big" when a datagram for its address does not fit the pod behind it. The kernel
-// would hold the tunnel's packets for that address to the same size, and over IPv6 it drops what exceeds it.
+// A peer sends "packet too big" when a datagram to its address does not fit the backend pod. The kernel would
+// apply that MTU to tunnel packets for the same address, and over IPv6 drop the larger ones.
 INLINE bool would_lower_tunnel_mtu(struct __sk_buff *skb, const struct packet *p, const struct node *node) {
     __u8 type;
     if (!p->ipv6 || !is_icmp_error(p) || !node->tunnel_port ||
@@ -112,23 +118,24 @@ INLINE int egress_unless_seen(struct __sk_buff *skb, __u32 link_header) {
     return handle_egress(skb, p, node, TO_UPLINK);
 }
 
-// The guard comes last, to see the destination that the packet leaves with.
+// The cleartext check comes last, so that it sees the translated destination.
 INLINE int uplink_egress(struct __sk_buff *skb, __u32 link_header) {
     const int verdict = egress_unless_seen(skb, link_header);
     return encrypts && verdict == PASS ? drop_egress_cleartext(skb, link_header) : verdict;
 }
 
-// Netfilter can send a packet on to another pod than the one for which it was judged.
+// Netfilter's DNAT can redirect a packet to another pod than the one that policy was evaluated for.
 INLINE bool destination_was_admitted(const struct packet *p) {
     const struct tuple reply_key = reversed(&p->tuple);
     return p->ip.fragment == LATER_FRAGMENT || ct_lookup(&reply_key);
 }
 
-// Egress of a pod's veth, on the host's side. Shortcuts into the pod do not pass here.
+// Egress of a pod's veth, on the host's side. Packets sent by `bpf_redirect_peer` bypass it.
 SEC("classifier") int to_pod(struct __sk_buff *skb) {
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, ETH_HLEN);
-    // What cannot be read cannot be judged, and only the host is above judgement.
+    // Policy cannot be evaluated on a packet that does not parse, and only host sockets are exempt from
+    // policy.
     if (!node || !p)
         return skb->sk && !skb->ingress_ifindex ? PASS : drop(skb, DROP_MALFORMED);
     if (is_link_local_multicast(p) || (skb->mark & MARK_SEEN && destination_was_admitted(p)))
@@ -163,7 +170,7 @@ SEC("classifier") int to_tunnel(struct __sk_buff *skb) {
         return drop(skb, DROP_NO_ROUTE);
     if (range->path == PATH_WIREGUARD)
         return drop(skb, DROP_CLEARTEXT);
-    // The outer packet inherits the mark, and must not be masqueraded for the inner one's sake.
+    // The outer packet inherits the mark, so a masquerade request for the inner packet must be cleared.
     set_mark(skb, MARK_SEEN);
     return set_gateway_mac(skb, p) || set_tunnel_peer(skb, &range->owner) ? drop(skb, DROP_REWRITE_FAILED)
                                                                           : PASS;
@@ -183,7 +190,7 @@ SEC("classifier") int to_wireguard(struct __sk_buff *skb) {
     return is_seen(skb, node) ? PASS : handle_egress(skb, p, node, TO_TUNNEL);
 }
 
-// With encryption on: any other device, which a route or a rule could send pods' traffic through.
+// With encryption on: every other device, in case a route or rule sends pod traffic through it.
 SEC("classifier") int from_other(struct __sk_buff *skb) {
     return drop_ingress_cleartext(skb, ETH_HLEN);
 }
@@ -200,7 +207,7 @@ SEC("classifier") int to_ip_other(struct __sk_buff *skb) {
     return drop_egress_cleartext(skb, 0);
 }
 
-// At the root of the host's cgroups.
+// Socket LB, attached to the root cgroup.
 SEC("cgroup/connect4") int connect4(struct bpf_sock_addr *ctx) {
     return translate_connect(ctx, false);
 }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// A packet arrives at the node, from a pod or from the network, and the host's stack has not seen it yet.
+// tc ingress: a packet from a pod or from the network, before the host's stack sees it.
 //
-// Requests are rewritten here. So are replies, unless their request crossed the stack: netfilter must see
+// Requests are translated here. So are replies, unless their request crossed the stack: netfilter must see
 // both directions of a connection with the same addresses.
 #pragma once
 
@@ -23,15 +23,15 @@ INLINE bool masquerades(const struct packet *p, const struct node *node, const s
     return p->ipv6 ? node->masquerade[1] : node->masquerade[0];
 }
 
-// Decides whether a new flow needs the stack, and what it asks of netfilter there.
-// Returns whether the flow is worth an entry.
+// Decides whether a new connection goes through the host's stack, and which SNAT it needs there. Returns
+// whether it needs a conntrack entry.
 INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingress_hook hook) {
     struct ct_entry *ct = &p->ct;
     const struct address *destination = &ct->translated.destination;
     const bool service = ct->flags & CT_SERVICE;
 
     if (find_pod(destination)) {
-        // The host's firewall has its say on strangers that address a pod directly.
+        // Outside clients that address a pod directly must pass the host's firewall.
         if (hook == FROM_UPLINK && !service && kind_of(&p->sender) != RANGE_PEER_PODS)
             ct->flags |= CT_VIA_STACK;
         return true;
@@ -51,7 +51,7 @@ INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingr
     ct->flags |= CT_VIA_STACK;
     if (kind == RANGE_HOST || kind == RANGE_LOCAL_PODS)
         return true;
-    // The replies of a backend elsewhere must come back through this node.
+    // SNAT, so that a remote backend's replies return through this node.
     if (hook != FROM_POD)
         ct->mark = kind == RANGE_PEER_PODS ? MARK_SNAT_TO_GATEWAY : MARK_MASQUERADE;
     else if (masquerades(p, node, range))
@@ -59,8 +59,8 @@ INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingr
     return true;
 }
 
-// Whether the same client port already reaches the same socket of the host through a Service. The replies
-// to `p` would be taken for that flow's.
+// Whether this client port already reaches the same host socket through a Service. If so, replies to `p`
+// would match that connection's entry.
 INLINE bool reply_tuple_is_taken(const struct packet *p, __u32 now) {
     if (p->tuple.protocol != IPPROTO_UDP && !is_syn(p))
         return false;
@@ -69,8 +69,8 @@ INLINE bool reply_tuple_is_taken(const struct packet *p, __u32 now) {
     return existing && existing->flags & CT_REPLY && existing->flags & CT_NAT && !ct_expired(existing, now);
 }
 
-// The other order: a client's direct connection to the host has no entry, so only its socket shows that the
-// translated tuple is taken. Global, like `has_host_socket`.
+// The opposite case: a direct connection to the host has no conntrack entry, so only a socket lookup shows
+// that the translated tuple is taken.
 __noinline int backend_has_connection(struct __sk_buff *skb) {
     const struct packet *p = find_packet();
     if (!p)
@@ -85,7 +85,7 @@ __noinline int backend_has_connection(struct __sk_buff *skb) {
     return is_connected;
 }
 
-// Whether the sender's socket or node has chosen the backend already, which saves three lookups.
+// Whether socket LB or the sending node has already picked the backend. That saves three lookups.
 INLINE bool is_load_balanced_already(struct __sk_buff *skb, const struct packet *p, enum ingress_hook hook) {
     if (hook == FROM_POD)
         return socket_lb_frontend(skb, p);
@@ -101,11 +101,12 @@ INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p
         enum drop_reason reason = load_balance(p, scope, &p->tuple.source);
         if (reason)
             return reason;
-        // A pod sent to itself would answer itself, past us. It sees the Service as its client instead.
+        // Hairpin: a pod would deliver replies to its own address locally, bypassing the hooks. So the
+        // Service address becomes the source.
         if (ct->flags & CT_SERVICE && same_address(&p->tuple.source, &ct->translated.destination))
             ct->translated.source = p->tuple.destination;
     }
-    // The uplink would drop it too, but would leave behind a flow that is bound for the wrong way.
+    // The uplink's hook would also drop it, but only after creating an entry with the wrong path.
     if (encrypts && kind_of(&ct->translated.destination) == RANGE_KEYLESS)
         return DROP_NO_KEY;
     if (!plan_forwarding(p, node, hook) && !reply_tuple_is_taken(p, ct->last_seen))
@@ -123,8 +124,8 @@ INLINE bool is_for_tunnel_port(const struct tuple *t, const struct node *node) {
     return t->protocol == IPPROTO_UDP && node->tunnel_port && t->destination_port == node->tunnel_port;
 }
 
-// Masqueraded, such a packet would carry a node's address, and its payload could claim any source. Nodes
-// have addresses that their peers never learn, so every destination but a pod is refused.
+// After masquerading, a packet to the tunnel's port would pass for the node's own, with any inner source.
+// Nodes may have addresses that we do not know, so that port is allowed only towards pods.
 INLINE bool could_forge_tunnel(const struct packet *p, const struct node *node, const struct tuple *to) {
     // WireGuard cannot be forged, and a client may happen to send from its port.
     if (encrypts && p->ct.flags & CT_REPLY)
@@ -133,8 +134,8 @@ INLINE bool could_forge_tunnel(const struct packet *p, const struct node *node, 
            kind_of(&to->destination) != RANGE_PEER_PODS;
 }
 
-// A peer chooses its path alone, so its packets may come in by another device than the one our route names.
-// A strict reverse path filter would drop them there.
+// Each node picks its path independently, so a peer's packets may arrive on another device than our route to
+// it uses. Strict rp_filter would drop them, so they enter through `lace_host`.
 INLINE int pass_to_stack(struct __sk_buff *skb, const struct packet *p, const struct node *node,
                          enum ingress_hook hook) {
     bool from_peer = hook == FROM_TUNNEL;
@@ -176,11 +177,12 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
         return drop(skb, DROP_REWRITE_FAILED);
     if (hop)
         return redirect_to_next_hop(skb, p, hop);
-    // With a Service's address as its source, the reply would fail this device's reverse path check.
+    // A reply whose source is a Service address would fail rp_filter on this device.
     if (reply)
         return ct->flags & CT_SERVICE ? inject_into_host(skb, p, node) : pass_to_stack(skb, p, node, hook);
 
-    // Netfilter may yet redirect a packet that we left alone, and then its way out must track it anew.
+    // Netfilter may still DNAT a packet that we did not translate, so the egress hook must track that one
+    // again.
     set_mark(skb, ct->mark | (rewrites || !uses_stack(ct) ? MARK_SEEN : 0));
     if (ct->mark == MARK_SNAT_TO_GATEWAY) {
         mark_peer_busy(find_range(&ct->translated.destination), now);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Answers ARP and NDP for the LoadBalancer addresses that this node announces. The host never holds them,
-// so they reach no socket of its own.
+// Answers ARP and NDP for the LoadBalancer addresses that this node announces. They are not assigned to any
+// device, so they reach no host socket.
 #pragma once
 
 #include "forward.h"
@@ -45,14 +45,14 @@ INLINE const struct mac *find_announcement(const struct __sk_buff *skb, const st
     return bpf_map_lookup_elem(&announcements, &key);
 }
 
-// Sends `answer` back to the frame's sender, in place of the question.
-INLINE int send_reply(struct __sk_buff *skb, const struct mac *own, const void *answer, __u32 size) {
+// Turns the request into `reply`, and sends it back.
+INLINE int send_reply(struct __sk_buff *skb, const struct mac *own, const void *reply, __u32 size) {
     __u8 addresses[2 * ETH_ALEN];
     __builtin_memcpy(addresses + ETH_ALEN, own->bytes, ETH_ALEN);
     if (bpf_skb_load_bytes(skb, ETH_ALEN, addresses, ETH_ALEN) ||
         bpf_skb_change_tail(skb, ETH_HLEN + size, 0) ||
         bpf_skb_store_bytes(skb, 0, addresses, sizeof addresses, 0) ||
-        bpf_skb_store_bytes(skb, ETH_HLEN, answer, size, BPF_F_RECOMPUTE_CSUM))
+        bpf_skb_store_bytes(skb, ETH_HLEN, reply, size, BPF_F_RECOMPUTE_CSUM))
         return drop_unparsed(DROP_REWRITE_FAILED);
     set_mark(skb, MARK_SEEN);
     return bpf_redirect(skb->ifindex, 0);
@@ -60,7 +60,7 @@ INLINE int send_reply(struct __sk_buff *skb, const struct mac *own, const void *
 
 INLINE int reply_to_arp(struct __sk_buff *skb) {
     struct arp arp __attribute__((aligned(4)));
-    // A request for the sender's own address is another node's announcement, not a question.
+    // A request for the sender's own address is another node's gratuitous ARP.
     if (bpf_skb_load_bytes(skb, ETH_HLEN, &arp, sizeof arp) || arp.operation != bpf_htons(ARP_REQUEST) ||
         arp.protocol != bpf_htons(ETH_P_IP) || arp.hardware_size != ETH_ALEN || arp.sender == arp.target)
         return PASS;
@@ -83,7 +83,7 @@ INLINE int reply_to_ndp(struct __sk_buff *skb) {
         ndp.ip.nexthdr != IPPROTO_ICMPV6 || ndp.type != NEIGHBOUR_SOLICITATION ||
         ndp.ip.hop_limit != NDP_HOP_LIMIT || !is_ipv6(&ndp.target))
         return PASS;
-    // A host that probes for a duplicate has no address to answer to.
+    // Duplicate address detection has no source address to reply to.
     const struct mac *own = find_announcement(skb, &ndp.target);
     if (!own || !ndp.ip.saddr.in6_u.u6_addr32[0])
         return PASS;

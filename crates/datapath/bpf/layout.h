@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The keys, values and constants that the programs share with the agent. Rust's are generated from here.
+// The keys, values and constants that the programs share with the agent. The Rust types are generated from
+// this file.
 //
-// Pinned maps outlive a release. A change to what a struct means needs a new version of its map in
-// src/bpf/maps.rs. `struct flow` holds connections, so it may only grow at its end, by fields that may be
-// zero. Ports are in network order.
+// Pinned maps outlive a release, so changing a struct's meaning needs a new version of its map in
+// src/bpf/maps.rs. `struct ct_entry` holds open connections and may only grow at its end, by fields for which
+// zero is valid. Ports are in network order. A "peer" is another node.
 #pragma once
 
 typedef unsigned char __u8;
@@ -13,22 +14,21 @@ typedef unsigned long long __u64;
 
 // Bootlace's three bits of the packet mark.
 #define MARK_BITS 0x10c0
-// Translated and tracked on its way in, so the hook on its way out has nothing to do.
+// An earlier hook has translated and tracked the packet, so the egress hook can skip it.
 #define MARK_SEEN 0x0080
 // Requests to the nftables table. All but the first include MARK_SEEN.
 #define MARK_MASQUERADE      0x1000
 #define MARK_REJECT          0x00c0
 #define MARK_SNAT_TO_GATEWAY 0x10c0
 
-// The kernel's source NAT takes ports from here up and ours stay below, so the two never collide.
+// The kernel's SNAT uses ports from here up and ours stays below, so the two never collide.
 #define FIRST_KERNEL_NAT_PORT 32768
 
-// The source ports of probes between gateway IPs, and the identifiers of echoes. The second forces the
-// tunnel.
+// Source ports (or echo identifiers) of health probes between gateway IPs. The second forces the tunnel.
 #define PROBE_PORT        9747
 #define TUNNEL_PROBE_PORT 9748
 
-// Every device of ours has the MAC address of six such bytes.
+// Bootlace's devices all have the MAC address that repeats this byte.
 #define GATEWAY_MAC_BYTE 0xee
 
 // IPv4 addresses are mapped into IPv6, as ::ffff:a.b.c.d.
@@ -38,19 +38,19 @@ struct address {
 
 // The one entry of `this_node`.
 struct node {
-    // The node's own address in its pod block, for IPv4 and for IPv6.
+    // The node's own address in its pod CIDR: IPv4, then IPv6.
     struct address gateway_ip[2];
-    // Where peers reach it, likewise.
+    // The addresses at which peers reach the node: IPv4, then IPv6.
     struct address underlay[2];
     __u64 host_netns;
     __u32 host_ifindex;
-    // Zero for a device that the node lacks. It has both while encryption is turned on or off.
+    // Zero if the device does not exist. Both exist while encryption is being turned on or off.
     __u32 tunnel_ifindex;
     __u32 wireguard_ifindex;
     __u32 pod_mtu;
-    // Raised after every change to Services or policy, so that flows know when to look again.
+    // Changes whenever Services or policy do. Conntrack entries of another generation are revalidated.
     __u32 generation;
-    // VXLAN's, or else WireGuard's. Zero without a tunnel.
+    // The UDP port of VXLAN, or else of WireGuard. Zero without a tunnel.
     __u16 tunnel_port;
     __u8 masquerade[2];
     // `routingMode: auto`: a peer may move between the tunnel and the native path.
@@ -60,7 +60,7 @@ struct node {
 
 #define MAX_NODE_ADDRESSES 8
 
-// The node behind a peer's gateway IP: its addresses of that family, and then zeroes.
+// The value for a peer's gateway IP: that node's addresses of the same family, padded with zeroes.
 struct gateway {
     struct address node_addresses[MAX_NODE_ADDRESSES];
 };
@@ -82,9 +82,9 @@ enum range_kind {
     RANGE_LOCAL_PODS,
     RANGE_PEER,
     RANGE_PEER_PODS,
-    // With encryption on: pods' addresses for which no key is known.
+    // With encryption on: pod addresses whose node has no known WireGuard key.
     RANGE_KEYLESS,
-    // With encryption on: the Service range, whose traffic is for pods even if no Service is known.
+    // With encryption on: the Service CIDR. It must not leave in cleartext, even if no Service is known.
     RANGE_SERVICES,
 };
 
@@ -96,7 +96,7 @@ enum peer_path {
     PATH_WIREGUARD,
 };
 
-// What becomes of a pod's address on its way to a range.
+// Whether pod traffic to a range is masqueraded.
 enum source_nat {
     SOURCE_NAT_IF_ENABLED,
     SOURCE_NAT_NEVER,
@@ -122,12 +122,13 @@ struct mac {
 };
 
 enum scope {
-    // Clients on this node: its pods and its own sockets.
+    // Clients on this node: its pods and host sockets.
     SCOPE_INSIDE,
     SCOPE_OUTSIDE,
 };
 
-// An unspecified address stands for each of this node's. Port and protocol 0 catch a ClusterIP's other ports.
+// The unspecified address matches every address of this node, as for a NodePort. Port and protocol 0 match
+// the ports that a ClusterIP does not define.
 struct frontend_key {
     struct address address;
     __u16 port;
@@ -136,13 +137,13 @@ struct frontend_key {
     __u8 scope;
 };
 
-// Outside clients have a list of backends of their own.
+// Outside clients have their own backend list, as with `externalTrafficPolicy: Local`.
 #define FRONTEND_SPLIT 0x1
-// Only clients in `source_ranges` are served.
+// Only clients in `source_ranges` (`loadBalancerSourceRanges`) are served.
 #define FRONTEND_RESTRICTED 0x2
 // The Service has backends, though perhaps none that outside clients may use through this node.
 #define FRONTEND_SERVED_ELSEWHERE 0x4
-// Clients of the other scope pass as if there were no frontend.
+// Packets from the other scope pass untranslated.
 #define FRONTEND_INSIDE_ONLY  0x8
 #define FRONTEND_OUTSIDE_ONLY 0x10
 
@@ -185,7 +186,7 @@ struct affinity {
     __u32 used_at;
 };
 
-// What a TCP socket asked for, and what it got.
+// Socket LB's record: the address given to connect(), and the backend that replaced it.
 struct socket_nat {
     struct backend frontend;
     struct backend backend;
@@ -198,38 +199,40 @@ struct tuple {
     __u16 destination_port;
     __u8 protocol;
     __u8 pad[3];
-} __attribute__((aligned(8))); // So that it is copied in half as many steps.
+} __attribute__((aligned(8))); // Copied in 8-byte words.
 
+// `ct_entry.flags`
 #define CT_REPLY   0x01
 #define CT_SERVICE 0x02
 #define CT_NAT     0x04
-// The first packet met a hook and then crossed the host's stack. Replies are rewritten after they cross it.
+// The first packet passed an ingress hook and then the host's stack. Replies are translated at egress.
 #define CT_VIA_STACK 0x08
-// The first packet came out of the host's stack. Replies are rewritten before they enter it.
+// The first packet came from the host's stack. Replies are translated at ingress.
 #define CT_FROM_STACK 0x10
-// A socket of this node opened it.
+// A host socket of this node opened the connection.
 #define CT_FROM_HOST 0x20
-// A pod of this node at either end is isolated.
+// A NetworkPolicy isolates the local pod at either end.
 #define CT_ISOLATED 0x40
-// Policy denies it, and audit mode has reported that.
+// Policy denies the connection, and audit mode has reported that already.
 #define CT_AUDITED 0x80
 
-// A socket of another node opened it, from that node's gateway IP.
+// `ct_entry.ext_flags`
+// A host socket of a peer opened the connection, from that node's gateway IP.
 #define CT_EXT_FROM_PEER_HOST 0x01
-// One of its packets has come out of the tunnel, so all others go there.
+// A packet has arrived through the tunnel, so the connection stays on the tunnel.
 #define CT_EXT_TUNNELLED 0x02
-// It was picked up midway, or an end has changed hands. Either end may be the client, so policy must allow
-// both.
+// Tracking began after the SYN, or an address has passed to another pod. Either end may be the client, so
+// policy must allow both directions.
 #define CT_EXT_MIDSTREAM 0x04
-// Both ends have shown that they take part, which a forged source cannot.
+// The handshake is complete, so the source is not spoofed.
 #define CT_EXT_ESTABLISHED 0x08
-// It is tracked only to keep it on one path, and is not reported.
+// Tracked only to keep the connection on one path. It produces no events.
 #define CT_EXT_PATH_ONLY 0x10
 
-// In seconds. A flow that lasts longer is an established connection.
+// In seconds. An entry with a longer timeout is an established connection.
 #define CT_TIMEOUT_DATAGRAM 180
 
-// The parts of the connection table. See quota.h.
+// The parts of the conntrack table. See conntrack_quota.h.
 enum pool {
     POOL_OVERFLOW,
     POOL_SHORT_LIVED,
@@ -239,7 +242,7 @@ enum pool {
 // Account 0 holds the node's totals.
 #define ACCOUNTS 16384
 
-// How many flows a client has in each pool but POOL_SPILLED.
+// How many connections a client has in each pool. POOL_OVERFLOW is not counted.
 struct account {
     __u32 short_lived;
     __u32 connections;
@@ -247,18 +250,18 @@ struct account {
 
 enum ct_state {
     CT_STATE_OPEN,
-    // Open, and older than a change to Services or policy.
+    // Open, and revalidated after a change to Services or policy.
     CT_STATE_REVALIDATED,
     // This direction has sent its FIN.
     CT_STATE_HALF_CLOSED,
     CT_STATE_CLOSED,
 };
 
-// No release may outgrow this, or a rollback could not write to its table.
+// No release may exceed this, or a rollback could not write to that release's table.
 #define MAX_CT_ENTRY_SIZE 256
 
-// One direction of a connection. Its key is the tuple that packets arrive with. The other direction's key
-// is `rewritten`, reversed.
+// A conntrack entry: one direction of a connection. Its key is the tuple that packets arrive with, and
+// `translated` is the tuple after NAT. The other direction's key is `translated`, reversed.
 struct ct_entry {
     struct tuple translated;
     // Seconds of CLOCK_MONOTONIC.
@@ -268,7 +271,7 @@ struct ct_entry {
     __u16 mark;
     __u8 flags;
     __u8 state;
-    // Of the SYN-ACK, in the entry for the replies.
+    // Set in the reply entry only.
     __u32 syn_ack_sequence;
     __u16 account;
     __u8 pool;
@@ -285,10 +288,9 @@ struct fragment_ports {
     __u8 pad[3];
 };
 
-// The policy maps hold everything twice, in two banks. The agent changes one while the programs read the
-// other.
+// The policy maps are double-buffered in two banks. The agent writes one while the programs read the other.
 struct policy_state {
-    // Counts up. Its lowest bit is the bank in force.
+    // Counts bank switches. Its lowest bit is the active bank.
     __u8 switches;
     __u8 audit;
     __u8 nobody_is_isolated;
@@ -304,7 +306,7 @@ struct policy_address_key {
     struct address address;
 };
 
-// A pod's rule sets: zero where it is not isolated.
+// A local pod's rule sets. Zero means that it is not isolated in that direction.
 struct subject {
     __u32 ingress;
     __u32 egress;
@@ -323,7 +325,7 @@ struct policy_key {
 };
 
 enum event_kind {
-    // A SYN, or the first packet of a flow without connections. Never ICMP.
+    // A SYN, or the first packet of a connectionless flow. Never ICMP.
     EVENT_START,
     // TCP's second FIN, or its first RST.
     EVENT_END,
@@ -332,7 +334,7 @@ enum event_kind {
     // DNS or HTTP. The start of the transport's payload follows the event.
     EVENT_PAYLOAD,
     EVENT_DROP,
-    // A drop that audit mode has waived.
+    // A packet that policy would have dropped but for audit mode.
     EVENT_AUDIT,
 };
 
@@ -341,7 +343,7 @@ enum event_kind {
 #define EVENT_IS_FROM_PEER_HOST 0x4
 
 #define EVENT_PAYLOAD_LIMIT 512
-// In bytes. It also bounds the work that the agent has between two polls.
+// In bytes. It also bounds the work of draining the ring once.
 #define EVENT_RING_SIZE (256 * 1024)
 
 struct event {
@@ -349,7 +351,7 @@ struct event {
     __u64 time;
     // In the packet's direction, between the client and the backend.
     struct tuple tuple;
-    // The Service that the client asked for. Port 0 if there is none, or this node cannot tell.
+    // The Service address that the client used. Port 0 if there is none, or this node does not know it.
     struct backend frontend;
     __u8 kind;
     __u8 reason;
@@ -358,7 +360,7 @@ struct event {
     __u8 icmp_type;
     __u8 icmp_code;
     __u8 pad[2];
-    // The hook's device, which gives away a pod that lies about its address.
+    // The hook's device. It identifies a pod that spoofs its source address.
     __u32 ifindex;
 };
 
@@ -388,5 +390,5 @@ enum drop_reason {
     DROP_CONNECTION_LIMIT,
 };
 
-// Room for later reasons and tallies, so that adding one keeps the counts.
+// Leaves room for new drop reasons and tallies, so that adding one does not reset the counters.
 #define COUNTERS 64

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Sends a flow of packets to a Service's backend.
+// Per-packet Service load balancing: picks the backend and sets up DNAT.
 #pragma once
 
 #include "conntrack.h"
@@ -10,7 +10,8 @@ INLINE bool find_service_for(struct service *service, const struct packet *p, en
                         false);
 }
 
-// A UDP flow has no end by which to notice that its backend left, or that its address became a Service.
+// UDP has no close, so a flow must be checked again: its backend may be gone, or its destination may have
+// become a Service.
 INLINE bool backend_is_still_valid(const struct packet *p, enum scope scope) {
     const struct ct_entry *ct = &p->ct;
     if (p->tuple.protocol != IPPROTO_UDP || ct->flags & CT_REPLY || !can_create_ct(p))
@@ -23,10 +24,10 @@ INLINE bool backend_is_still_valid(const struct packet *p, enum scope scope) {
            has_backend(&service, &backend);
 }
 
-// Points a new flow at a backend if it is addressed to a Service. `client` is whom affinity remembers.
+// Picks a backend if a new connection is addressed to a Service. `client` is the key for session affinity.
 INLINE enum drop_reason load_balance(struct packet *p, enum scope scope, const struct address *client) {
-    // The middle of an unknown connection would mean nothing to a backend picked afresh. It may also be
-    // a reply to one of the host's own sockets, whose port happens to be a Service's.
+    // A midstream packet would mean nothing to a newly picked backend. It may also be a reply to a host
+    // socket whose port happens to be a NodePort.
     const bool starts = p->tuple.protocol == IPPROTO_UDP || is_syn(p);
     struct service service;
     if (!starts || !find_service_for(&service, p, scope))

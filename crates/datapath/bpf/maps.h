@@ -20,19 +20,20 @@
         __uint(max_entries, entries);                                                                        \
     } name SEC(".maps")
 
-// Working room for one hook, which runs to its end before the next starts on its CPU.
+// Per-CPU scratch space. A hook runs to completion before the next one starts on that CPU.
 #define SCRATCH(name, value_type) PER_CPU(name, value_type, 1)
 
 // Written by the agent.
 MAP(this_node, ARRAY, __u32, struct node, 0);
 MAP(pods, HASH, struct address, struct pod, BPF_F_NO_PREALLOC);
-// The cookies of the network namespaces whose sockets are translated.
+// The netns cookies of the pods that use socket LB.
 MAP(pod_namespaces, HASH, __u64, __u8, BPF_F_NO_PREALLOC);
+// What each CIDR is: this node, a peer, their pods, or outside. Like Cilium's ipcache, without identities.
 MAP(ranges, LPM_TRIE, struct range_key, struct range, BPF_F_NO_PREALLOC);
 MAP(gateways, HASH, struct address, struct gateway, BPF_F_NO_PREALLOC);
 MAP(frontends, HASH, struct frontend_key, struct frontend, BPF_F_NO_PREALLOC);
 MAP(backends, HASH, struct slot_key, struct backend, BPF_F_NO_PREALLOC);
-// `backends` turned around, for the frontends that must know whether an earlier choice still stands.
+// The reverse index of `backends`. UDP and session affinity use it to check that a backend still exists.
 MAP(members, HASH, struct member_key, __u8, BPF_F_NO_PREALLOC);
 MAP(source_ranges, LPM_TRIE, struct source_range_key, __u8, BPF_F_NO_PREALLOC);
 MAP(announcements, HASH, struct announcement_key, struct mac, BPF_F_NO_PREALLOC);
@@ -40,19 +41,20 @@ MAP(policy_state, ARRAY, __u32, struct policy_state, 0);
 MAP(policy_subjects, LPM_TRIE, struct policy_address_key, struct subject, BPF_F_NO_PREALLOC);
 MAP(policy_identities, LPM_TRIE, struct policy_address_key, __u32, BPF_F_NO_PREALLOC);
 MAP(policy_allowed, LPM_TRIE, struct policy_key, __u8, BPF_F_NO_PREALLOC);
-// Only for the agent's next run: which Pod held each address. A trie takes no memory while it is empty.
+// Which Pod owned each address. Only the agent reads it, after a restart. A trie takes no memory while empty.
 MAP(address_owners, LPM_TRIE, struct range_key, __u64, BPF_F_NO_PREALLOC);
 
 // Written by the programs.
-// The second at which traffic last went natively to a peer. The agent probes only those paths fast.
+// When traffic last went natively to each peer, in seconds. The agent probes only busy paths at a high rate.
 MAP(busy_peers, LRU_HASH, struct address, __u32, 0);
-// The agent enters each probe's token, and the probe's answer sets the value.
+// The agent inserts each probe's token, and the probe's reply sets the value.
 MAP(probes, LRU_HASH, __u32, __u32, 0);
+// See conntrack_maps.h and conntrack_quota.h.
 MAP(conntrack, HASH, struct tuple, struct ct_entry, BPF_F_NO_PREALLOC);
 MAP(conntrack_overflow, LRU_HASH, struct tuple, struct ct_entry, 0);
 MAP(accounts, ARRAY, __u32, struct account, 0);
 MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 0);
-// Keyed by a datagram's addresses, with its identification in place of the ports.
+// Keyed by a datagram's addresses, with its IP identification in place of the ports.
 MAP(fragments, LRU_HASH, struct tuple, struct fragment_ports, 0);
 MAP(socket_nat, SK_STORAGE, int, struct socket_nat, BPF_F_NO_PREALLOC);
 MAP(drops, ARRAY, __u32, __u64, 0);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Finds the shortcut that a packet can take, and remembers it for the packets that follow closely.
+// Resolves the next hop of a packet that can bypass the host's stack, and caches it for one tick.
 #pragma once
 
 #include "clock.h"
@@ -9,7 +9,7 @@
 #define AF_INET6 10
 
 enum hop_kind {
-    // No shortcut applies, or the sender is owed an ICMP error.
+    // The packet cannot be redirected, or the stack must send an ICMP error for it.
     HOP_STACK,
     HOP_POD,
     HOP_TUNNEL,
@@ -23,13 +23,13 @@ struct next_hop {
     struct bpf_redir_neigh neighbour;
 };
 
-// The way between two addresses, as it was found during `tick`.
+// The next hop between two addresses, valid during `tick`.
 struct cached_hop {
     struct address source;
     struct address destination;
     __u64 tick;
     struct next_hop hop;
-    // Whether it was found for a flow with TRAIT_TUNNELLED.
+    // Whether it was resolved for a connection with CT_EXT_TUNNELLED.
     bool tunnelled;
 };
 
@@ -40,7 +40,7 @@ INLINE __u32 next_hop_slot(const struct tuple *t) {
     return (source * GOLDEN_RATIO + destination) * GOLDEN_RATIO >> (32 - CACHE_SLOT_BITS);
 }
 
-// Asks the host's routing table, so that its rules and every change to it apply.
+// Uses the host's FIB, so that its policy rules and later changes apply.
 INLINE bool fib_lookup(struct __sk_buff *skb, const struct tuple *t, bool by_ports, struct next_hop *hop) {
     struct bpf_fib_lookup route = {
         .ifindex = skb->ifindex,
@@ -66,17 +66,17 @@ INLINE bool fib_lookup(struct __sk_buff *skb, const struct tuple *t, bool by_por
     return found == BPF_FIB_LKUP_RET_SUCCESS || found == BPF_FIB_LKUP_RET_NO_NEIGH;
 }
 
-// A stateful firewall between the nodes must see all of a connection or none. So a flow that either end has
-// sent through the tunnel stays there, while that works.
+// A stateful firewall between the nodes must see all of a connection or none of it. So once either end has
+// used the tunnel, the connection stays there while the tunnel works.
 INLINE bool uses_tunnel(const struct ct_entry *ct, const struct range *range) {
     return range->path >= PATH_TUNNEL ||
            (range->path == PATH_NATIVE_OR_TUNNEL && ct->ext_flags & CT_EXT_TUNNELLED);
 }
 
-// Returns whether the answer holds for every ordinary packet between these two addresses.
+// Returns whether the result can be cached for ordinary packets between these two addresses.
 INLINE bool resolve_next_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
                              const struct node *node, bool too_big, __u32 now, struct next_hop *hop) {
-    // A pod accepts a packet over its MTU, which spares outside clients the search for it.
+    // A pod accepts packets over its MTU, which spares outside clients path MTU discovery.
     const struct pod *pod = find_pod(&t->destination);
     if (pod) {
         hop->pod = *pod;
@@ -85,14 +85,15 @@ INLINE bool resolve_next_hop(struct __sk_buff *skb, const struct packet *p, cons
     }
     const struct range *range = find_range(&t->destination);
     mark_peer_busy(range, now);
-    // A datagram's fragments must all go one way, or the stack would wait for the rest.
+    // All fragments of a datagram must take the same path, or the stack would wait to reassemble them.
     const bool unfragmented = p->ip.fragment == NOT_FRAGMENTED;
     if (range && uses_tunnel(&p->ct, range)) {
         hop->ifindex = range->path == PATH_WIREGUARD ? node->wireguard_ifindex : node->tunnel_ifindex;
         hop->kind = too_big && unfragmented ? HOP_STACK : HOP_TUNNEL;
         return true;
     }
-    // The lookup refuses a packet over the device's MTU, which would part a datagram's fragments too.
+    // The FIB lookup fails for a packet over the MTU, which could split a datagram's fragments over two
+    // paths.
     const bool between_pods = range && range->kind == RANGE_PEER_PODS;
     hop->kind = unfragmented && fib_lookup(skb, t, !between_pods, hop) ? HOP_DEVICE : HOP_STACK;
     return between_pods;

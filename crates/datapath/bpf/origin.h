@@ -1,25 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Tells a node's own sockets from what it only carries. Policy trusts the first, and both may have one
-// address.
+// Tells a node's host sockets from traffic that it forwards. Policy trusts only the former, but both can have
+// the same source address.
 //
-// On the node itself the socket tells. To its peers the TTL does, as in RFC 5082: between gateway IP and pod,
-// a node sends its own packets with the highest TTL, and lowers that of all others.
+// Locally, the packet's socket shows which it is. Between nodes the TTL does, as in RFC 5082: from its
+// gateway IP to a remote pod, a node sends host traffic with TTL 255 and caps all other traffic at 128.
 #pragma once
 
 #include "rewrite.h"
 
 #define HOST_TTL          255
 #define MAX_FORWARDED_TTL 128
-// A lower one was chosen on purpose, as by traceroute.
+// A lower TTL was set on purpose, as by traceroute, and is kept.
 #define MIN_USUAL_TTL 32
 
-// A forwarded packet remembers where it came in, but IPv6 forgets that when it cuts one into fragments.
+// Forwarded packets have an ingress ifindex, except that IPv6 fragmentation clears it.
 INLINE bool is_from_host(struct __sk_buff *skb, const struct packet *p) {
     return !skb->ingress_ifindex && (p->ip.fragment == NOT_FRAGMENTED || skb->sk);
 }
 
-// Writes the key by which the kernel finds the socket that would get a packet with this tuple. Returns its
-// size.
+// Fills the key for a socket lookup of this tuple. Returns its size.
 INLINE __u32 socket_key(const struct tuple *t, bool ipv6, struct bpf_sock_tuple *key) {
     __builtin_memcpy(&key->ipv6, t, sizeof key->ipv6);
     if (ipv6)
@@ -31,9 +30,9 @@ INLINE __u32 socket_key(const struct tuple *t, bool ipv6, struct bpf_sock_tuple 
     return sizeof key->ipv4;
 }
 
-// A macvlan or ipvlan device sends through the uplink from another namespace, where it can forge anything but
-// its socket. So this asks the host who would get the reply. Global, to keep the tuples off its caller's
-// stack.
+// A macvlan or ipvlan device sends through the uplink from another namespace, where it can spoof everything
+// but its socket. So this checks that the host socket which would get the reply is the sender. Global, to
+// keep the tuples off the caller's stack.
 __noinline int has_host_socket(struct __sk_buff *skb) {
     const struct packet *p = find_packet();
     if (!p)
@@ -46,7 +45,8 @@ __noinline int has_host_socket(struct __sk_buff *skb) {
                                  : bpf_sk_lookup_udp(skb, &key, size, BPF_F_CURRENT_NETNS, 0);
     if (!owner)
         return false;
-    // Compared as numbers, or the compiler would take one pointer for the other, which the verifier does not.
+    // Compared as integers. Otherwise the compiler substitutes one pointer for the other, and the verifier
+    // rejects that.
     __u64 sender = (__u64)skb->sk;
     barrier_var(sender);
     const bool same = sender == (__u64)owner;
@@ -58,13 +58,13 @@ INLINE bool is_from_peer_host(const struct packet *p) {
     return p->ip.ttl > MAX_FORWARDED_TTL && find_gateway(&p->sender);
 }
 
-// Only such a request can begin a flow, and so only it declares its origin to a peer.
+// Only these requests can start a connection, so only they carry their origin in the TTL.
 INLINE bool may_start_connection(const struct packet *p) {
     return (is_syn(p) || !is_connection_oriented(p->tuple.protocol)) && !is_icmp_error(p);
 }
 
-// A node's own sockets have rights that others lack, so a forwarded request with the same tuple must not
-// reuse their entry.
+// Host sockets have policy rights that forwarded traffic lacks, so a forwarded request with the same tuple
+// must not reuse their entry.
 INLINE bool origin_matches(const struct packet *p, const struct ct_entry *ct) {
     if (ct->ext_flags & CT_EXT_FROM_PEER_HOST)
         return p->ip.ttl > MAX_FORWARDED_TTL || !may_start_connection(p);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Reads a packet's headers into one shape for both families.
+// Parses IPv4 and IPv6 packets into one struct.
 #pragma once
 
 #include "maps.h"
@@ -25,7 +25,7 @@
 enum fragment_kind {
     NOT_FRAGMENTED,
     FIRST_FRAGMENT,
-    // Has no transport header. `recall_ports` finds what its first fragment held.
+    // Has no transport header. `track_fragment` takes the ports from the first fragment.
     LATER_FRAGMENT,
 };
 
@@ -55,13 +55,14 @@ struct packet {
     // SCTP's INIT counts as a SYN.
     __u8 tcp_flags;
     bool ipv6;
-    // The tuple is incomplete, so the packet can follow no flow.
+    // The tuple is incomplete, so the packet can match no conntrack entry.
     bool ports_unknown;
-    // A socket of this node sent it. Its source address could not tell: masqueraded packets have the same.
+    // A host socket sent it. The source address cannot show that, since masqueraded packets have the same
+    // one.
     bool from_host;
     // It came out of the tunnel.
     bool from_tunnel;
-    // A copy of its flow's entry, or the one in the making.
+    // A copy of its conntrack entry, or the entry being built.
     struct ct_entry ct;
 };
 
@@ -73,15 +74,16 @@ INLINE bool is_syn(const struct packet *p) {
     return (p->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST | TCP_FIN)) == TCP_SYN;
 }
 
-// The address that opened the packet's flow.
+// The address that opened the packet's connection.
 INLINE const struct address *client_of(const struct packet *p) {
     return p->ct.flags & CT_REPLY ? &p->ct.translated.destination : &p->tuple.source;
 }
 
-// Older verifiers follow an offset into the packet only if it is known to be small.
+// Older verifiers allow direct packet access only at offsets known to be small.
 #define MAX_DIRECT_OFFSET 256
 
-// The bytes at `offset` if they lie in the packet's linear part, as headers mostly do. That saves a call.
+// The bytes at `offset` if they lie in the packet's linear part, as headers usually do. That saves a helper
+// call.
 INLINE void *direct_access(struct __sk_buff *skb, __u64 offset, __u32 size) {
     barrier_var(offset);
     if (offset > MAX_DIRECT_OFFSET)
@@ -90,7 +92,7 @@ INLINE void *direct_access(struct __sk_buff *skb, __u64 offset, __u32 size) {
     return start + size <= (void *)(long)skb->data_end ? start : NULL;
 }
 
-// The same, or else a copy of them in `spare`. NULL past the packet's end.
+// Like the kernel's `skb_header_pointer`: falls back to a copy in `buffer`. NULL past the packet's end.
 INLINE const void *header_pointer(struct __sk_buff *skb, __u32 offset, void *buffer, __u32 size) {
     return direct_access(skb, offset, size) ?: bpf_skb_load_bytes(skb, offset, buffer, size) ? NULL : buffer;
 }
@@ -126,7 +128,7 @@ INLINE bool read_ipv6(struct __sk_buff *skb, __u32 offset, struct ip_header *ip,
     if (bpf_skb_load_bytes(skb, offset, &header, sizeof header) || header.version != 6)
         return false;
     __builtin_memcpy(&t->source, &header.addrs, sizeof header.addrs);
-    // On the wire these would pass for IPv4 addresses in every map.
+    // Reject IPv4-mapped addresses, which would match IPv4 entries in every map.
     if (!is_ipv6(&t->source) || !is_ipv6(&t->destination))
         return false;
     ip->ttl = header.hop_limit;
@@ -208,7 +210,8 @@ INLINE bool read_quoted(struct __sk_buff *skb, struct packet *p) {
     if (!read_ip(skb, p->ipv6, p->ip.payload_offset + ICMP_HEADER_SIZE, &ip, &quoted) ||
         bpf_skb_load_bytes(skb, ip.payload_offset, &start, sizeof start))
         return false;
-    // An error goes back to the quoted packet's source. Any other could steer a stranger's flow.
+    // An error must be addressed to the quoted packet's source. Otherwise it could affect another client's
+    // connection.
     if (!same_address(&quoted.source, &p->tuple.destination))
         return false;
     if (has_ports(quoted.protocol) || is_icmp(p->ipv6, quoted.protocol))
@@ -232,7 +235,7 @@ INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet
     if (p->ip.fragment == LATER_FRAGMENT || !(icmp || has_ports(protocol)))
         return true;
 
-    // Padding after a short first fragment must not pass for its ports.
+    // Link padding after a short first fragment must not be read as ports.
     union transport_start buffer;
     const union transport_start *start = header_pointer(skb, p->ip.payload_offset, &buffer, sizeof buffer);
     if (!start || (p->ip.fragment == FIRST_FRAGMENT && p->ip.payload_size < sizeof buffer))
@@ -260,15 +263,14 @@ INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet
     return true;
 }
 
-// The packet in hand. On the stack, older verifiers would follow each shape of packet through the whole
-// program; of a map's value they track nothing.
+// The parsed packet lives in a map because verifiers do not track map values. On the stack, older ones would
+// walk the whole program once for each kind of packet.
 SCRATCH(current_packet, struct packet);
 
 INLINE struct packet *find_packet(void) {
     return lookup_singleton(&current_packet);
 }
 
-// Global, so that the verifier checks it apart from its callers.
 __noinline int parse_into_scratch(struct __sk_buff *skb, __u32 link_header) {
     struct packet *p = find_packet();
     if (!p)
@@ -282,7 +284,8 @@ INLINE struct packet *parse_packet(struct __sk_buff *skb, __u32 link_header) {
     return parse_into_scratch(skb, link_header) ? find_packet() : NULL;
 }
 
-// Lets every fragment of a datagram follow the flow of its first. Call it only once the source is trusted.
+// Gives later fragments the ports of the first, so that all match one conntrack entry. Call it only after the
+// source is verified.
 INLINE void track_fragment(struct packet *p) {
     if (p->ip.fragment == NOT_FRAGMENTED || is_icmp_error(p))
         return;

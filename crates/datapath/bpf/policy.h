@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// NetworkPolicy: whether the pods of this node may take part in a flow. An entry can only allow.
+// NetworkPolicy enforcement for local pods. Entries only allow, so a missing one denies. Here "peer",
+// "ingress" and "egress" have NetworkPolicy's meaning.
 #pragma once
 
 #include "events.h"
 
 #define KEY_BITS(key) (8 * (sizeof(key) - sizeof(key).prefix_length))
 
-// Who opened a flow, and what it reaches behind any Service.
+// A connection as policy sees it: from its client to the backend, after DNAT.
 struct request {
     const struct address *client;
     const struct address *server;
@@ -18,13 +19,13 @@ INLINE struct request request_of(const struct packet *p, bool is_tracked) {
     const struct tuple *from = &p->tuple, *to = &p->ct.translated;
     if (p->ct.flags & CT_REPLY)
         return (struct request){&to->destination, &from->source, from->source_port, from->protocol};
-    // An error about no flow is only ICMP, whatever it quotes.
+    // An ICMP error that matches no connection is evaluated as plain ICMP, whatever it quotes.
     if (is_icmp_error(p) && !is_tracked)
         return (struct request){&p->sender, &to->destination, 0, IPPROTO_ICMP};
     return (struct request){&from->source, &to->destination, to->destination_port, from->protocol};
 }
 
-// The same flow, if its server were the client.
+// The same connection, with client and server swapped.
 INLINE struct request reversed_request(const struct packet *p, const struct request *request) {
     const __be16 port = p->ct.flags & CT_REPLY ? p->ct.translated.destination_port : p->tuple.source_port;
     return (struct request){request->server, request->client, port, request->protocol};
@@ -45,7 +46,7 @@ INLINE bool allows_peer(struct policy_key *lookup, const struct address *peer) {
     return bpf_map_lookup_elem(&policy_allowed, lookup);
 }
 
-// Another node's sockets come from its gateway IP, and also match the rules for its own addresses.
+// A remote node's host sockets use its gateway IP, and also match rules for its node addresses.
 INLINE bool allows_peer_node(struct policy_key *lookup, const struct address *peer) {
     const struct gateway *gateway = find_gateway(peer);
     const struct address none = {};
@@ -60,7 +61,7 @@ INLINE bool allows_peer_node(struct policy_key *lookup, const struct address *pe
     return false;
 }
 
-// Judges one end of the flow, if that is a pod of this node.
+// Evaluates the client's egress or the server's ingress policy, if that end is a local pod.
 INLINE bool endpoint_allows(struct packet *p, __u8 bank, const struct request *request, bool egress) {
     const struct address *endpoint = egress ? request->client : request->server;
     if (!find_pod(endpoint))
@@ -71,7 +72,8 @@ INLINE bool endpoint_allows(struct packet *p, __u8 bank, const struct request *r
         return false;
     if (subject->ingress || subject->egress)
         p->ct.flags |= CT_ISOLATED;
-    // A fragment that overtook its first is of no use to the receiver unless that is let through.
+    // Host sockets are exempt from ingress policy. A fragment that overtook the first one also passes, since
+    // it is useless unless the first is allowed.
     if (!egress && (p->ct.flags & CT_FROM_HOST || (p->ports_unknown && !is_icmp_error(p))))
         return true;
     struct policy_key lookup = {
@@ -87,7 +89,7 @@ INLINE bool endpoint_allows(struct packet *p, __u8 bank, const struct request *r
            (!egress && p->ct.ext_flags & CT_EXT_FROM_PEER_HOST && allows_peer_node(&lookup, peer));
 }
 
-// Global, so that the verifier checks it once. Returns a `drop_reason`.
+// Returns a `drop_reason`.
 __noinline int evaluate_one_way(__u32 bank, __u32 is_tracked, __u32 backwards) {
     struct packet *p = find_packet();
     if (!p)
@@ -95,7 +97,7 @@ __noinline int evaluate_one_way(__u32 bank, __u32 is_tracked, __u32 backwards) {
     struct request request = request_of(p, is_tracked);
     if (backwards)
         request = reversed_request(p, &request);
-    // A pod cannot be kept from itself, through a Service or otherwise.
+    // A pod may always reach itself, also through a Service.
     if (same_address(request.client, request.server))
         return DROP_NONE;
     if (!endpoint_allows(p, bank, &request, true))
@@ -109,12 +111,12 @@ INLINE enum drop_reason evaluate_in_bank(const struct packet *p, __u32 bank, boo
                                                            : evaluate_one_way(bank, is_tracked, true);
 }
 
-// Judges `p->flow`, which `is_known` if it came from the table.
+// Evaluates policy for `p->ct`. `is_tracked` says whether that came from the conntrack table.
 INLINE enum drop_reason evaluate_policy(struct __sk_buff *skb, struct packet *p, bool is_tracked) {
     const volatile struct policy_state *state = lookup_singleton(&policy_state);
     if (!state || state->nobody_is_isolated)
         return DROP_NONE;
-    // The agent rewrites a bank as soon as it has switched away from it.
+    // The agent rewrites a bank right after switching away from it, so retry if it switched meanwhile.
     const __u8 switches = state->switches;
     enum drop_reason reason = evaluate_in_bank(p, switches & 1, is_tracked);
     if (state->switches != switches)

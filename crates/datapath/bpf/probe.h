@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Answers the peers' probes, and notes the answers to this node's.
+// Answers peers' health probes, and records the replies to this node's.
 //
-// A probe is an echo request, a datagram or a SYN from one gateway IP to another. It goes back out of the
-// device that it came in by, so it proves a round trip on one path. Like pods' traffic, it needs neither the
-// agent nor the consent of the host's firewall.
+// A probe is an echo request, a UDP datagram or a SYN from one gateway IP to another. The reply leaves by the
+// device that the probe came in on, so it proves a round trip on one path. Like pod traffic, it does not
+// depend on the agent or pass the host's firewall.
 #pragma once
 
 #include "forward.h"
@@ -26,7 +26,7 @@ INLINE long replace_word(struct __sk_buff *skb, __u32 offset, __u32 checksum, __
 INLINE long turn_into_reply(struct __sk_buff *skb, const struct packet *p) {
     const __u32 header = p->ip.payload_offset;
     const struct tuple back = reversed(&p->tuple);
-    // Swapping changes no checksum.
+    // Swapping addresses or ports changes no checksum.
     if (store_addresses(skb, p->ipv6, p->ip.offset, &back, 0, 0))
         return -1;
     if (!has_ports(back.protocol)) {
@@ -39,7 +39,7 @@ INLINE long turn_into_reply(struct __sk_buff *skb, const struct packet *p) {
         return -1;
     if (back.protocol != IPPROTO_TCP)
         return 0;
-    // A SYN-ACK, since a firewall that rejects the SYN would send a reset too.
+    // Reply with a SYN-ACK, since a reset could also come from a firewall.
     const __u32 checksum = header + TCP_CHECKSUM_OFFSET;
     __be32 words[4];
     return bpf_skb_load_bytes(skb, header, words, sizeof words) ||
@@ -70,13 +70,13 @@ INLINE bool record_probe_reply(struct __sk_buff *skb, const struct packet *p) {
     return answered;
 }
 
-// PASS for a packet that only has a probe's port. Global, so that the verifier checks it apart.
+// Returns PASS for a packet that merely uses a probe's port.
 __noinline int handle_probe(struct __sk_buff *skb) {
     const struct packet *p = find_packet();
     const struct node *node = find_node();
     if (!p || !node || p->ip.fragment != NOT_FRAGMENTED)
         return PASS;
-    // The echoes of a peer's own address end here too, but its kernel has answered them.
+    // This also takes the replies to pings of a peer's node address, which its kernel sends.
     if (is_probe_port(p->tuple.destination_port) && record_probe_reply(skb, p))
         return TC_ACT_SHOT;
     if (!is_probe_port(p->tuple.source_port) || !is_own_gateway(node, &p->tuple.destination) ||

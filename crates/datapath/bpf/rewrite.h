@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Changes a packet's addresses, ports and TTL, and keeps its checksums right.
+// NAT and TTL rewriting, with incremental checksum updates.
 //
 // Each function returns 0 on success.
 #pragma once
@@ -11,7 +11,7 @@
 #define UDP_CHECKSUM_OFFSET  6
 #define ICMP_CHECKSUM_OFFSET 2
 
-// The first member of a tuple: its source and destination, side by side as in an IP header.
+// A tuple starts with its source and destination, side by side as in an IP header.
 INLINE __u32 address_difference(const struct tuple *from, const struct tuple *to) {
     const __u32 size = 2 * sizeof(struct address);
     return bpf_csum_diff((__be32 *)from, size, (__be32 *)to, size, 0);
@@ -21,8 +21,8 @@ INLINE __u32 both_ports(const struct tuple *t) {
     return *(const __u32 *)&t->source_port;
 }
 
-// A device may have summed the whole packet. IPv4's header checksum cancels the change out of that sum;
-// for IPv6, `flags` says whether to adjust it.
+// With CHECKSUM_COMPLETE, skb->csum must stay right. In IPv4 the header checksum cancels the change. For
+// IPv6, `flags` says whether to adjust it.
 INLINE long store_addresses(struct __sk_buff *skb, bool ipv6, __u32 header, const struct tuple *to,
                             __u32 difference, __u64 flags) {
     if (ipv6)
@@ -46,7 +46,7 @@ INLINE long rewrite_icmp_error(struct __sk_buff *skb, const struct packet *p, co
         bpf_l4_csum_replace(skb, checksum, both_ports(&p->tuple), both_ports(to), 4))
         return -1;
 
-    // An error from a router on the way keeps its sender.
+    // An error from an intermediate router keeps its source.
     scratch = *to;
     if (!same_address(&p->sender, &p->tuple.source)) {
         scratch.source = p->tuple.source;
@@ -108,7 +108,7 @@ INLINE long allow_fragmentation(struct __sk_buff *skb, const struct packet *p) {
            bpf_l3_csum_replace(skb, p->ip.offset + offsetof(struct iphdr, check), old, new, sizeof new);
 }
 
-// On the path of every packet that takes a shortcut, so IPv4's header is changed in place.
+// Every redirected packet passes here, so the IPv4 header is changed in place.
 INLINE long decrement_ttl(struct __sk_buff *skb, struct packet *p) {
     const __u8 ttl = p->ip.ttl - 1;
     if (p->ipv6)

@@ -2,8 +2,7 @@
 // Updates SCTP's CRC-32C after its ports change, which no helper does.
 //
 // A CRC is linear: changing a packet's first word by `delta` changes its CRC by delta * x^(8 * size), modulo
-// the polynomial. That takes no pass over the payload. The functions are global so that the verifier
-// checks each once, not once for every path that reaches it.
+// the polynomial. That takes no pass over the payload.
 #pragma once
 
 #include "packet.h"

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// The Service table, as both the packet hooks and the socket hooks read it.
+// Service lookup and backend selection, shared by the tc hooks and socket LB.
 #pragma once
 
 #include "maps.h"
 
-// A frontend as one kind of client sees it.
+// A frontend, as seen from one scope.
 struct service {
     // Its scope selects the backends.
     struct frontend_key key;
@@ -25,14 +25,14 @@ INLINE bool load_service(struct service *service, enum scope scope) {
     return true;
 }
 
-// Tries the exact address, then the node's ports, then a ClusterIP's undefined ports.
-// `on_this_node` vouches for an address that is the node's without being in `ranges`.
+// Tries the exact address, then NodePorts and hostPorts, then a ClusterIP's undefined ports. `on_this_node`
+// marks an address as the node's own although it is not in `ranges`.
 INLINE bool find_service(struct service *service, const struct address *address, __be16 port, __u8 protocol,
                          enum scope scope, bool on_this_node) {
     const struct address any = unspecified_like(address);
     if (!has_ports(protocol) || same_address(address, &any))
         return false;
-    // A hostPort on loopback is for the host's sockets, not for whoever can put that address in a packet.
+    // A hostPort on loopback is only for host sockets, not for packets with a forged loopback destination.
     if (is_loopback(address) && !on_this_node)
         return false;
 
@@ -55,7 +55,7 @@ INLINE bool source_range_allows(const struct service *service, const struct addr
     return bpf_map_lookup_elem(&source_ranges, &key);
 }
 
-// Answers only for frontends with UDP or affinity.
+// Valid only for frontends with UDP or session affinity.
 INLINE bool has_backend(const struct service *service, const struct backend *backend) {
     struct member_key key = {.frontend = service->key, .backend = *backend};
     return bpf_map_lookup_elem(&members, &key);

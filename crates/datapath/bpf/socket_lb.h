@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Translates a TCP connection once, at connect(), so that its packets need no rewriting.
+// Socket-level load balancing: translates TCP once, at connect(), so that its packets need no NAT.
 //
-// This is only a shortcut. Whatever it leaves alone, the packet hooks translate or refuse. That includes all
-// UDP, so that a connected socket outlives its backend.
+// This is only an optimisation. The tc hooks translate or reject whatever it skips. It skips all UDP, so that
+// a connected socket can move to another backend.
 #pragma once
 
 #include "service.h"
@@ -15,14 +15,15 @@ INLINE struct backend socket_peer(const struct bpf_sock_addr *ctx, bool ipv6) {
         peer.address = mapped(ctx->user_ip4);
         return peer;
     }
-    // The context admits only plain loads of one word.
+    // The verifier allows only plain one-word loads from the context.
     const volatile __u32 *words = ctx->user_ip6;
     peer.address = (struct address){{words[0], words[1], words[2], words[3]}};
     return peer;
 }
 
 INLINE void set_socket_peer(struct bpf_sock_addr *ctx, bool ipv6, const struct backend *peer) {
-    // Clang 16 would keep a field's address from reading it, and the verifier admits only the context's own.
+    // Clang 16 would reuse a field's address from an earlier read, and the verifier rejects a modified
+    // context pointer.
     barrier_var(ctx);
     ctx->user_port = peer->port;
     if (!ipv6) {
@@ -35,8 +36,8 @@ INLINE void set_socket_peer(struct bpf_sock_addr *ctx, bool ipv6, const struct b
         words[i] = peer->address.words[i];
 }
 
-// Before Linux 6.6 this hook overwrites the address that a client in the kernel has saved, so a mount would
-// reconnect to its first backend for ever. Nothing but the port tells such a socket from others.
+// Before Linux 6.6 this hook overwrites the address that an in-kernel client has saved, so a mount would
+// reconnect to its first backend for ever. Only the port identifies such a socket.
 INLINE bool is_kernel_client_port(__be16 port) {
     switch (bpf_ntohs(port)) {
     case 139:  // SMB over NetBIOS
@@ -52,7 +53,7 @@ INLINE bool is_kernel_client_port(__be16 port) {
 
 INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
     const struct node *node = find_node();
-    // A bound port may be in use towards the same backend, and only the packet hooks can change it.
+    // A bound port may already be in use towards the same backend, and only the tc hooks can change it.
     if (ctx->protocol != IPPROTO_TCP || !node || ctx->sk->src_port)
         return ALLOW;
     const __u64 netns = bpf_get_netns_cookie(ctx);
@@ -68,7 +69,7 @@ INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
         return ALLOW;
     if (!loopback && is_kernel_client_port(nat.frontend.port))
         return ALLOW;
-    // These go by the client's address, which the socket does not have yet.
+    // Source ranges and affinity need the client's address, which the socket does not have yet.
     if (service.flags & FRONTEND_RESTRICTED || (service.affinity_seconds && !host))
         return ALLOW;
 
