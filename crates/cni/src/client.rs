@@ -1,4 +1,4 @@
-//! Asks the agent on this node.
+//! The client of the local agent's socket.
 
 use std::io::{self, BufRead, BufReader, IoSlice, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::protocol::{Envelope, Refusal, Reply, Request, SOCKET, VERSION};
 
-/// Long enough for a node that starts all its pods at once, and well inside the kubelet's patience.
+/// Long enough for a node that starts all its pods at once, and well below the kubelet's timeout.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
@@ -29,7 +29,7 @@ pub fn ask<T: DeserializeOwned>(request: &Request) -> Result<T, AskError> {
     ask_about(request, None)
 }
 
-/// Asks, and lends the agent a network namespace, which spares it from finding the runtime's paths.
+/// Also passes a network namespace by descriptor, so that the agent needs no access to the runtime's paths.
 pub fn ask_about<T: DeserializeOwned>(request: &Request, netns: Option<BorrowedFd>) -> Result<T, AskError> {
     let answer = exchange(request, netns).map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => AskError::NotRoot,
@@ -45,8 +45,8 @@ fn exchange(request: &Request, netns: Option<BorrowedFd>) -> io::Result<String> 
     let mut stream = UnixStream::connect(SOCKET)?;
     stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     stream.set_write_timeout(Some(ANSWER_TIMEOUT))?;
-    let lent = netns.map(|fd| [fd.as_raw_fd()]);
-    let rights = lent.as_ref().map(|fds| ControlMessage::ScmRights(fds));
+    let fds = netns.map(|fd| [fd.as_raw_fd()]);
+    let rights = fds.as_ref().map(|fds| ControlMessage::ScmRights(fds));
     let sent = sendmsg::<()>(
         stream.as_raw_fd(),
         &[IoSlice::new(&line)],

@@ -14,7 +14,7 @@ use crate::protocol::{Attachment, Connected, MAX_REQUEST, NewPod, Request};
 use crate::spec::{Code, Config, Error, NEWEST, VERSIONS};
 
 /// How long ADD waits for an agent that is restarting.
-const PATIENCE: Duration = Duration::from_secs(3);
+const RETRY_FOR: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// Whether a container runtime started this process.
@@ -79,7 +79,7 @@ fn add(config: &Config) -> Result<Value, Error> {
         uid: Some(argument(&arguments, "K8S_POD_UID")).filter(|uid| !uid.is_empty()).map(String::from),
         host_ports: config.host_ports()?,
     });
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + RETRY_FOR;
     loop {
         match ask_about(&request, Some(netns.as_fd())).map_err(Error::from) {
             Err(error) if error.code == Code::TryAgainLater && Instant::now() < deadline => {
@@ -92,7 +92,7 @@ fn add(config: &Config) -> Result<Value, Error> {
 
 fn del() -> Result<(), Error> {
     match ask(&Request::Del(attachment()?)).map_err(Error::from) {
-        // The veth dies with its namespace, and the agent frees whatever has lost its veth.
+        // Safe without the agent: the veth is deleted with its namespace, and the agent then frees the addresses.
         Err(error) if error.code == Code::TryAgainLater => Ok(()),
         outcome => outcome,
     }

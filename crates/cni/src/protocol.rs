@@ -1,7 +1,7 @@
-//! What is said on the agent's socket: one line of JSON each way.
+//! The protocol of the agent's socket: one line of JSON each way.
 //!
-//! The binary on the host and the running agent can be a release apart, so requests carry a
-//! version, and fields are only ever added.
+//! The binary on the host and the running agent can be a release apart, so requests carry a version, and fields are
+//! only ever added.
 
 use std::net::IpAddr;
 
@@ -53,7 +53,7 @@ pub struct NewPod {
     pub attachment: Attachment,
     pub namespace: String,
     pub name: String,
-    /// Older runtimes give none.
+    /// Older runtimes do not provide it.
     #[serde(default)]
     pub uid: Option<String>,
     pub host_ports: Vec<HostPort>,

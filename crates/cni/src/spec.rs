@@ -63,7 +63,7 @@ struct RuntimeConfig {
     port_mappings: Option<Vec<PortMapping>>,
 }
 
-/// containerd capitalises these names, and Go's JSON reader never minded.
+/// containerd capitalises these names, which works for plugins in Go because its JSON decoder ignores case.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct PortMapping {

@@ -15,12 +15,12 @@ use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use addresses::router;
+use addresses::gateway_ip;
 use wireguard::Machine;
 
 const RUNS: usize = 5;
 const RUN_TIME: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 fn main() {
     println!("Mbit/s of one TCP stream, {RUNS} runs of {RUN_TIME:?}");
@@ -38,11 +38,11 @@ fn report<Running>(name: &str, start: impl Fn(&Machine) -> Running) {
 
 /// Counts what has arrived, from the connection's start to its end.
 fn measure([near, far]: &[Machine; 2]) -> f64 {
-    let listener = far.namespace.enter(|| TcpListener::bind((router(2), 0))).unwrap();
+    let listener = far.namespace.enter(|| TcpListener::bind((gateway_ip(2), 0))).unwrap();
     let target = listener.local_addr().unwrap();
-    let mut sender = near.namespace.enter(|| TcpStream::connect_timeout(&target, PATIENCE)).unwrap();
+    let mut sender = near.namespace.enter(|| TcpStream::connect_timeout(&target, TIMEOUT)).unwrap();
     let (mut receiver, began) = (listener.accept().unwrap().0, Instant::now());
-    sender.set_write_timeout(Some(PATIENCE)).and(receiver.set_read_timeout(Some(PATIENCE))).unwrap();
+    sender.set_write_timeout(Some(TIMEOUT)).and(receiver.set_read_timeout(Some(TIMEOUT))).unwrap();
     let sending = thread::spawn(move || {
         let chunk = vec![0; 1 << 17];
         while began.elapsed() < RUN_TIME {

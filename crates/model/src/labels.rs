@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-/// Keys and values in one string, in the keys' order. An agent holds the labels of every pod.
+/// Keys and values packed into one string, sorted by key, since an agent holds the labels of every pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Labels(Box<str>);
 
-/// The API server admits this in no label.
+/// The API server allows this in no label.
 const SEPARATOR: char = '\0';
 
 impl Labels {

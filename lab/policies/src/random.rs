@@ -1,4 +1,4 @@
-//! Objects that the API server accepts, drawn from so few words that selectors often match.
+//! Generates valid objects, from so few label keys and values that selectors often match.
 
 use std::net::IpAddr;
 
@@ -14,7 +14,7 @@ const OPERATORS: [&str; 4] = ["In", "NotIn", "Exists", "DoesNotExist"];
 pub struct Dice {
     pub rng: Rng,
     pub namespaces: Vec<String>,
-    /// Blocks are drawn around these.
+    /// `ipBlock`s are drawn around these.
     pub addresses: Vec<IpAddr>,
     /// Ranges start and end at or beside these.
     pub ports: Vec<u16>,
@@ -46,10 +46,10 @@ impl Dice {
 
     pub fn policy(&mut self, name: &str) -> Value {
         let mut spec = json!({"podSelector": self.selector()});
-        self.perhaps(&mut spec, "ingress", |dice| dice.list(3, |dice| dice.rule("from")));
-        self.perhaps(&mut spec, "egress", |dice| dice.list(3, |dice| dice.rule("to")));
+        self.maybe_set(&mut spec, "ingress", |dice| dice.list(3, |dice| dice.rule("from")));
+        self.maybe_set(&mut spec, "egress", |dice| dice.list(3, |dice| dice.rule("to")));
         let types: [&[&str]; 3] = [&["Ingress"], &["Egress"], &["Ingress", "Egress"]];
-        self.perhaps(&mut spec, "policyTypes", |dice| json!(pick(&mut dice.rng, &types)));
+        self.maybe_set(&mut spec, "policyTypes", |dice| json!(pick(&mut dice.rng, &types)));
         json!({
             "apiVersion": "networking.k8s.io/v1",
             "kind": "NetworkPolicy",
@@ -58,7 +58,7 @@ impl Dice {
         })
     }
 
-    fn perhaps(&mut self, object: &mut Value, key: &str, make: impl FnOnce(&mut Self) -> Value) {
+    fn maybe_set(&mut self, object: &mut Value, key: &str, make: impl FnOnce(&mut Self) -> Value) {
         if self.rng.u8(..4) > 0 {
             object[key] = make(self);
         }
@@ -71,8 +71,8 @@ impl Dice {
 
     fn rule(&mut self, peers: &str) -> Value {
         let mut rule = json!({});
-        self.perhaps(&mut rule, peers, |dice| dice.list(2, Self::peer));
-        self.perhaps(&mut rule, "ports", |dice| dice.list(2, Self::port));
+        self.maybe_set(&mut rule, peers, |dice| dice.list(2, Self::peer));
+        self.maybe_set(&mut rule, "ports", |dice| dice.list(2, Self::port));
         rule
     }
 
@@ -118,7 +118,7 @@ impl Dice {
         json!({"cidr": range.to_string(), "except": except})
     }
 
-    /// The ends of the scale, and lengths that part neighbours, are the likeliest to go wrong.
+    /// Favours the extreme prefix lengths and those that separate neighbours, where bugs are likeliest.
     fn range_around(&mut self, address: IpAddr, shortest: u8) -> IpNet {
         let longest = IpNet::from(address).max_prefix_len();
         let lengths = [shortest, longest, longest - self.rng.u8(..9), self.rng.u8(shortest..=longest)];
@@ -136,7 +136,7 @@ impl Dice {
             3 => json!({"port": pick(&mut self.rng, &self.ports)}),
             _ => json!({"port": a.min(b), "endPort": a.max(b)}),
         };
-        self.perhaps(&mut port, "protocol", |dice| pick(&mut dice.rng, &dice.protocols).into());
+        self.maybe_set(&mut port, "protocol", |dice| pick(&mut dice.rng, &dice.protocols).into());
         port
     }
 }

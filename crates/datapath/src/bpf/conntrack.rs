@@ -1,5 +1,5 @@
-//! Housekeeping of the connection table. The programs ignore expired entries by themselves; removing them gives
-//! their clients' shares back. See bpf/quota.h.
+//! Conntrack garbage collection. The programs ignore expired entries by themselves, and removing them returns their
+//! clients' quota. See bpf/conntrack_quota.h.
 
 use std::collections::HashSet;
 use std::io;
@@ -9,13 +9,13 @@ use super::layout::*;
 use super::maps::{Maps, Usage};
 use super::table::Table;
 
-/// In seconds: how long a connection may be idle in a crowded table. It is kube-proxy's timeout.
-const LONGEST_SILENCE: u32 = 24 * 3600;
+/// In seconds: the idle timeout of a connection while the table is crowded. It is kube-proxy's default.
+const CROWDED_TIMEOUT: u32 = 24 * 3600;
 
-/// How many flows each pool holds, in a table of so many entries.
+/// How many connections each pool holds, in a table of so many entries.
 pub(super) fn pool_capacities(entries: u32) -> account {
-    let flows = entries / 2;
-    account { short_lived: flows / 4, connections: flows - flows / 4 }
+    let connections = entries / 2;
+    account { short_lived: connections / 4, connections: connections - connections / 4 }
 }
 
 impl ct_entry {
@@ -29,7 +29,7 @@ impl Maps {
         [&self.conntrack, &self.conntrack_overflow]
     }
 
-    /// Forgets the connections of this node's pods that are gone, so that the next holder of an address inherits
+    /// Deletes the connections of removed local pods, so that the next pod with one of these addresses inherits
     /// none.
     pub fn flush_conntrack_of(&self, addresses: &HashSet<IpAddr>) -> io::Result<()> {
         let involves = |tuple: &tuple| {
@@ -39,19 +39,19 @@ impl Maps {
         self.conntrack_tables().into_iter().try_for_each(|table| table.retain(is_kept))
     }
 
-    /// Whether established connections take over nine tenths of their pool. No single client can.
+    /// Whether established connections fill over 90% of their pool, which no single client can do.
     pub fn conntrack_is_crowded(&self) -> bool {
         let held = self.accounts.get(&0).unwrap_or_default().connections.cast_signed();
         held > (pool_capacities(self.conntrack.raw.capacity).connections / 10 * 9).cast_signed()
     }
 
-    /// Removes what has expired, and counts each client's flows anew. Returns how full the table is afterwards.
+    /// Deletes expired entries and recounts each client's usage. Returns how full the table is afterwards.
     pub fn collect_conntrack_garbage(&self) -> io::Result<Usage> {
         let now = crate::uptime().as_secs() as u32;
-        let longest = if self.conntrack_is_crowded() { LONGEST_SILENCE } else { u32::MAX };
-        // As in `has_expired`: a program may have read the clock after us.
+        let max_timeout = if self.conntrack_is_crowded() { CROWDED_TIMEOUT } else { u32::MAX };
+        // Signed, as in `ct_expired`: a program may have read the clock after us.
         let expired = |entry: &ct_entry| {
-            now.wrapping_sub(entry.last_seen).cast_signed() > entry.timeout.min(longest).cast_signed()
+            now.wrapping_sub(entry.last_seen).cast_signed() > entry.timeout.min(max_timeout).cast_signed()
         };
         let (mut entries, mut dead) = (0, Vec::new());
         let mut accounts = vec![account::default(); ACCOUNTS as usize];
@@ -63,7 +63,7 @@ impl Maps {
                 count(&entry, &mut accounts);
             }
         })?;
-        // At once, since the programs go on counting.
+        // Write the counts before deleting, since the programs keep updating them.
         self.accounts.scan(|number, held| {
             if let Some(counted) = accounts.get(number as usize).filter(|counted| **counted != held) {
                 // An array's entry can always be written.
@@ -80,7 +80,7 @@ impl Maps {
     }
 }
 
-/// A flow counts once, by its entry for the replies.
+/// A connection counts once, by its reply entry.
 fn count(entry: &ct_entry, accounts: &mut [account]) {
     for number in [0, entry.account].into_iter().filter(|_| entry.is_reply()) {
         match (accounts.get_mut(usize::from(number)), entry.pool.into()) {

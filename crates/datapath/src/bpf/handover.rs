@@ -1,4 +1,4 @@
-//! Takes over from an earlier run, with the connections that its programs know and those that begin meanwhile.
+//! Takes over from an earlier agent's programs, keeping their connections and those that start meanwhile.
 
 use std::path::Path;
 
@@ -12,22 +12,22 @@ use super::sys::{RawMap, Write};
 use super::table::Plain;
 
 impl Maps {
-    /// `switch` attaches the programs that it is given, or else this run's own. If the connection table is new,
-    /// it is first given those that use both tables: see bpf/flow_table.h.
+    /// `switch` attaches the programs that it is given, or with `None` this agent's own. If the conntrack map is
+    /// new, it is first called with programs that use both the old and the new map: see bpf/conntrack_maps.h.
     pub fn inherit(
         &self,
         settings: &Settings,
         mut switch: impl FnMut(Option<Programs>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let tables = self.predecessors("flows")?;
-        // There are several after a handover that was cut short.
+        // An interrupted handover can leave several old maps.
         let in_use = tables.iter().max_by_key(|table| last_use(table));
-        let stand_ins =
+        let handover_programs =
             in_use.map(|table| Programs::load_for_handover(self.root(), settings, table)).transpose()?;
 
         self.inherit_evictable::<affinity_key, affinity>("affinities")?;
-        if stand_ins.is_some() {
-            switch(stand_ins)?;
+        if handover_programs.is_some() {
+            switch(handover_programs)?;
         }
         for table in &tables {
             read(table, |key, entry| {
@@ -50,14 +50,14 @@ impl Maps {
         let current = RawMap::open(&self.path(name)?)?;
         self.predecessors(name)?.iter().try_for_each(|table| {
             read(table, |key: K, value: V| {
-                // An LRU map makes room, so this fails only for a key that is there already.
+                // An LRU map evicts, so this fails only if the key exists already.
                 let _ = current.update(key.as_bytes(), value.as_bytes(), Write::IfAbsent);
             })
         })
     }
 }
 
-/// A packet ages its flow in one table only.
+/// A packet refreshes its entry in only one of the maps.
 fn is_fresher(entry: &ct_entry, other: &ct_entry) -> bool {
     (entry.last_seen, entry.timeout) > (other.last_seen, other.timeout)
 }
@@ -67,7 +67,7 @@ fn last_use(table: &Path) -> Option<u32> {
     read(table, |_: tuple, entry: ct_entry| last = last.max(Some(entry.last_seen))).ok().and(last)
 }
 
-/// Within a version values only grow at their end, so they are padded with zeroes, or on a rollback cut.
+/// Within a map version, values only grow at their end. So they are zero-padded, or truncated on a rollback.
 fn read<K: Plain, V: Plain>(table: &Path, mut visit: impl FnMut(K, V)) -> anyhow::Result<()> {
     let convert = |key: &[u8], stored: &[u8]| {
         let (mut value, common) = (V::new_zeroed(), stored.len().min(size_of::<V>()));

@@ -1,7 +1,7 @@
-//! Writes the compiled policy, so that the programs see all of a change or none of it.
+//! Writes the compiled policy atomically.
 //!
-//! Each map holds its table twice. A change goes to the bank that is not in force, then one write switches
-//! banks, and then the other catches up.
+//! Each map is double-buffered in two banks. A change goes to the inactive bank, one write switches banks, and then
+//! the other bank is updated too.
 
 use std::net::IpAddr;
 
@@ -19,8 +19,8 @@ pub struct PolicyMaps {
     subjects: Table<policy_address_key, subject>,
     identities: Table<policy_address_key, u32>,
     allowed: Table<policy_key, u8>,
-    /// Whether both banks hold the tables as they were before their changes.
-    is_in_step: bool,
+    /// Whether both banks were fully written last time, so that writing only the changes is enough.
+    is_synced: bool,
 }
 
 impl PolicyMaps {
@@ -30,11 +30,11 @@ impl PolicyMaps {
             subjects: maps.table("policy_subjects")?,
             identities: maps.table("policy_identities")?,
             allowed: maps.table("policy_grants")?,
-            is_in_step: false,
+            is_synced: false,
         })
     }
 
-    /// Puts `tables` in force, and has open flows judged again. Whatever fails to be written denies.
+    /// Activates `tables` and makes open connections revalidate. An entry that cannot be written denies.
     pub fn write(&mut self, tables: &mut Tables, audit: bool, maps: &Maps) -> Result<(), WriteError> {
         let held = self.state.get(&0).unwrap_or_default();
         let nobody_is_isolated = tables.subjects.entries().all(|(_, subject)| *subject == Subject::default());
@@ -45,12 +45,12 @@ impl PolicyMaps {
             pad: 0,
         };
         let prepared = self.write_bank(state.switches & 1, tables);
-        self.state.set(&0, &state).inspect_err(|_| self.is_in_step = false)?;
+        self.state.set(&0, &state).inspect_err(|_| self.is_synced = false)?;
         let was_and_is_open = held.nobody_is_isolated == 1 && nobody_is_isolated;
-        let announced = if was_and_is_open { Ok(()) } else { maps.next_generation() };
-        let outcome = prepared.and(announced).and(self.write_bank(held.switches & 1, tables));
+        let revalidated = if was_and_is_open { Ok(()) } else { maps.next_generation() };
+        let outcome = prepared.and(revalidated).and(self.write_bank(held.switches & 1, tables));
         tables.forget_changes();
-        self.is_in_step = outcome.is_ok();
+        self.is_synced = outcome.is_ok();
         outcome
     }
 
@@ -65,7 +65,7 @@ impl PolicyMaps {
     }
 
     fn write_bank(&self, bank: u8, tables: &Tables) -> Result<(), WriteError> {
-        let writer = Writer { bank, only_changes: self.is_in_step };
+        let writer = Writer { bank, only_changes: self.is_synced };
         let pod_key = |address: &IpAddr| address_key(bank, &(*address).into());
         let subject = |Subject { ingress, egress }: &Subject| subject {
             ingress: ingress.unwrap_or(0),
@@ -78,7 +78,7 @@ impl PolicyMaps {
             |net| address_key(bank, net),
             |number| *number,
         );
-        let allowed = writer.write(&self.allowed, &tables.allowed, |grant| encode_grant(bank, grant), |()| 1);
+        let allowed = writer.write(&self.allowed, &tables.allowed, |key| encode_key(bank, key), |()| 1);
         subjects.and(identities).and(allowed)
     }
 }
@@ -112,11 +112,11 @@ impl Writer {
         key_of: impl Fn(&K) -> Key,
         value_of: impl Fn(&V) -> Value,
     ) -> Result<(), WriteError> {
-        // A value that could not be replaced would mean something else among the new numbers.
+        // IDs are reused, so a stale value could allow the wrong peers. Remove what cannot be overwritten.
         let set = |(key, value): (&K, &V)| {
             map.set(&key_of(key), &value_of(value)).inspect_err(|_| map.remove(&key_of(key)))
         };
-        // One bank must not take the room of the other.
+        // Each bank may use only half of the map.
         let capacity = map.raw.capacity / 2;
         let fits = table.entries().len() <= capacity as usize;
         if self.only_changes && fits {
@@ -145,7 +145,7 @@ fn address_key(bank: u8, net: &IpNet) -> policy_address_key {
     }
 }
 
-fn encode_grant(bank: u8, &PolicyKey { rule_set, identity, ports }: &PolicyKey) -> policy_key {
+fn encode_key(bank: u8, &PolicyKey { rule_set, identity, ports }: &PolicyKey) -> policy_key {
     const BEFORE_PORTS: u32 = 96;
     let any_port = policy_key {
         prefix_length: BEFORE_PORTS,

@@ -25,15 +25,15 @@ impl Programs {
         Self::load_object(OBJECT, EbpfLoader::new(), root, settings)
     }
 
-    /// The programs that keep connections in `earlier_table` too.
+    /// Loads the variant that also keeps connections in `old_table`.
     pub(super) fn load_for_handover(
         root: &Path,
         settings: &Settings,
-        earlier_table: &Path,
+        old_table: &Path,
     ) -> anyhow::Result<Self> {
-        let entry_size = RawMap::open(earlier_table)?.value_size as u32;
+        let entry_size = RawMap::open(old_table)?.value_size as u32;
         let mut loader = EbpfLoader::new();
-        loader.map_pin_path("old_conntrack", earlier_table.to_owned());
+        loader.map_pin_path("old_conntrack", old_table.to_owned());
         loader.override_global("old_ct_entry_size", &entry_size, true);
         Self::load_object(HANDOVER_OBJECT, loader, root, settings)
     }
@@ -44,14 +44,14 @@ impl Programs {
         root: &Path,
         settings: &Settings,
     ) -> anyhow::Result<Self> {
-        // Only Linux 5.10 charges maps to this limit. If it matters, creating them says so.
+        // Only Linux 5.10 charges maps to this limit. If raising it fails, creating the maps reports that.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         fs::create_dir_all(maps::directory(root)).with_context(|| format!("creating {}", root.display()))?;
 
         let (flows, http) = (u8::from(settings.hubble.enabled), u8::from(settings.hubble.http.enabled));
         let encrypts = u8::from(settings.encryption.enabled);
         let pools = pool_capacities(settings.bpf.flows);
-        // Bound anew, so that it may borrow those.
+        // Rebound, so that the loader may borrow the locals above.
         let mut loader = loader;
         // The programs use no kernel types, and parsing the kernel's would cost time and memory.
         loader.btf(None).verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS);
@@ -63,8 +63,8 @@ impl Programs {
             loader.map_max_entries(pin.symbol, pin.capacity).map_pin_path(pin.symbol, pin.path(root));
         }
         let mut object = loader.load(object).context("the kernel refused Bootlace's BPF maps")?;
-        // Each program costs the verifier time. Most nodes have one kind of tunnel, and few have an uplink
-        // without a link header, or other devices to guard.
+        // Verification takes time, so rarely needed programs load on demand: the other kind of tunnel, uplinks
+        // without a link header, and the cleartext checks on other devices.
         let other_tunnel = if settings.encryption.enabled { "_tunnel" } else { "_wireguard" };
         let is_likely =
             |name: &str| ![other_tunnel, "_ip_uplink", "_other"].iter().any(|end| name.ends_with(end));

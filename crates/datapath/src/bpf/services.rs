@@ -1,7 +1,7 @@
-//! Writes frontends to their four maps, in an order that leaves each usable at every instant.
+//! Writes frontends to the four Service maps, in an order that keeps each frontend usable throughout.
 //!
-//! Everything is keyed by the frontend itself. With no identifiers to allocate there are none to recover after
-//! a restart, and the maps are their own record of what was written.
+//! Everything is keyed by the frontend's address. There are no Service IDs to restore after a restart, and the maps
+//! themselves record what was written.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -21,7 +21,7 @@ pub struct ServiceMaps {
     backends: Table<slot_key, backend>,
     members: Table<member_key, u8>,
     source_ranges: Table<source_range_key, u8>,
-    /// A trie cannot list one frontend's entries.
+    /// A copy of `source_ranges`, since a trie cannot list one frontend's entries.
     ranges_held: HashMap<frontend_key, HashSet<source_range_key>>,
     is_pruned: bool,
 }
@@ -41,22 +41,22 @@ impl ServiceMaps {
         })
     }
 
-    /// Makes `keys` what `table` says, and returns those that failed. The first call must name every key, and
-    /// removes all others.
+    /// Writes `keys` from `table`, and returns those that failed. The first call must name every key, and removes
+    /// all others.
     pub fn sync(
         &mut self,
         table: &ServiceTable,
         keys: &HashSet<FrontendKey>,
     ) -> BTreeMap<FrontendKey, WriteError> {
         let failed = self.write(table, keys);
-        // Only after writing. When one map is resized it starts empty, so all that the others hold would look
-        // left over, while the old programs still read it.
+        // Prune only after writing. A resized map starts empty, which would make the other maps' entries look
+        // orphaned while the old programs still use them.
         if !std::mem::replace(&mut self.is_pruned, true)
             && let Err(error) = self.prune(|key| table.serves(key))
         {
-            tracing::warn!("what an earlier run left in the Service maps stays there: {error}");
+            tracing::warn!("stale entries could not be removed from the Service maps: {error}");
         }
-        // One may have needed room that another gave up later.
+        // Retry, since a later write may have freed the entries that an earlier one needed.
         self.write(table, &failed.into_keys().collect())
     }
 
@@ -87,7 +87,7 @@ impl ServiceMaps {
             .map(|list| list.into_iter().flatten().map(|socket| backend::from(*socket)).collect::<Vec<_>>());
         let old_lists = held.map(|_| SCOPES.map(|scope| self.read_list(raw_key, scope))).unwrap_or_default();
         for ((scope, list), old) in SCOPES.into_iter().zip(&mut lists).zip(&old_lists) {
-            // Members leave first, so that replacing a backend needs no room.
+            // Remove old members first, so that replacing a backend needs no free entry.
             if had_members {
                 let kept: HashSet<_> = list.iter().filter(|_| with_members).collect();
                 self.remove_members(
@@ -123,8 +123,7 @@ impl ServiceMaps {
         self.keep_ranges(raw_key, &HashSet::new());
     }
 
-    /// Removes what an earlier run left: frontends that are no longer `wanted`, and the pieces of any
-    /// write that a crash cut short.
+    /// Removes frontends that are no longer `wanted`, and orphans from a write that a crash interrupted.
     pub fn prune(&mut self, wanted: impl Fn(&FrontendKey) -> bool) -> io::Result<()> {
         self.frontends.retain(|key, _| wanted(&(*key).into()))?;
         let mut listed = HashSet::new();
@@ -179,7 +178,7 @@ impl ServiceMaps {
         outcome
     }
 
-    /// From the end, so that the slots always form a run from 0.
+    /// Deletes from the end, so that the slots stay contiguous from 0.
     fn trim_list(&self, frontend: frontend_key, length: usize, old_length: usize) {
         (length..old_length)
             .rev()

@@ -1,4 +1,4 @@
-//! WireGuard by the fallback, and the guards against cleartext. The kernel's WireGuard is in `guest`.
+//! The userspace WireGuard fallback, and the cleartext drops. The kernel's WireGuard is tested in `guest`.
 
 use std::fs;
 use std::io::{ErrorKind, Read};
@@ -21,7 +21,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, PATIENCE, dial, listen};
+use crate::fixture::conversation::{Conversation, TIMEOUT, dial, listen};
 use crate::fixture::namespace::Namespace;
 use crate::fixture::node::{Node, settings};
 use crate::fixture::packet::Packet;
@@ -33,8 +33,8 @@ use crate::traffic::{assert_it_carries_everything, await_drop, converse, drops, 
 
 const MARKER: &[u8] = b"for pods' eyes only";
 const MOMENT: Duration = Duration::from_millis(100);
-/// In the cluster's pod range, and in no known block.
-const UNHEARD_OF: Ipv4Addr = pod(3, 10);
+/// In the cluster CIDR, but in no known node's pod CIDR.
+const UNKNOWN_POD: Ipv4Addr = pod(3, 10);
 
 /// How many fragments a node has made, in both families.
 fn fragments_made(node: &Node) -> u64 {
@@ -51,7 +51,7 @@ fn fragments_made(node: &Node) -> u64 {
 /// WireGuard pads to 16 bytes, so each of the 16 largest sizes is tried. The pod sets "don't fragment".
 pub fn assert_full_size_packets_pass_whole(cluster: &mut Cluster) {
     let mtu = if cluster.underlay == Family::V4 { 1440 } else { 1420 };
-    assert!(cluster.home_of(POD).batch("ip", "link show eth0").contains(&format!("mtu {mtu} ")));
+    assert!(cluster.namespace_of(POD).batch("ip", "link show eth0").contains(&format!("mtu {mtu} ")));
     for (family, headers) in [(Family::V4, 28), (Family::V6, 48)] {
         let talk = converse(cluster, family, Udp, (POD, Direct, FAR_POD, POD)).unwrap();
         (0..16).for_each(|less| talk.exchange(mtu - headers - less).unwrap());
@@ -115,7 +115,7 @@ fn the_fallback_talks_to_wireguard_go() {
     let [ours, theirs] = Machine::pair();
     let (mut fallback, _go) = (ours.start_fallback(), theirs.start_wireguard_go());
     // The one that dials first starts the handshake. After our restart, they must be told to.
-    for (client, server, target) in [(&ours, &theirs, router(2)), (&theirs, &ours, router(1))] {
+    for (client, server, target) in [(&ours, &theirs, gateway_ip(2)), (&theirs, &ours, gateway_ip(1))] {
         for (family, protocol) in Family::BOTH.into_iter().flat_map(|family| [(family, Tcp), (family, Udp)]) {
             let target = family.socket(at(target, fresh_ports().1));
             let listener = listen(&server.namespace, protocol, target).unwrap();
@@ -127,18 +127,18 @@ fn the_fallback_talks_to_wireguard_go() {
         fallback = ours.start_fallback();
     }
 
-    // Once there is a session, packets keep their order. The first is authentic, but not from their block.
-    let listener = ours.namespace.enter(|| UdpSocket::bind((router(1), 0))).unwrap();
-    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+    // Once there is a session, packets keep their order. The first is authentic, but not from their pod CIDR.
+    let listener = ours.namespace.enter(|| UdpSocket::bind((gateway_ip(1), 0))).unwrap();
+    listener.set_read_timeout(Some(TIMEOUT)).unwrap();
     ours.namespace.enter(|| fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "2")).unwrap();
-    let target = at(router(2), fresh_ports().1).into();
+    let target = at(gateway_ip(2), fresh_ports().1).into();
     let server = listen(&theirs.namespace, Tcp, target).unwrap();
     Conversation::accept(dial(&ours.namespace, Tcp, target).unwrap(), server).unwrap().exchange(1).unwrap();
-    for source in [FAR_HOST, router(2)] {
+    for source in [FAR_HOST, gateway_ip(2)] {
         let socket = theirs.namespace.enter(|| UdpSocket::bind((source, 0))).unwrap();
         socket.send_to(b"hello", listener.local_addr().unwrap()).unwrap();
     }
-    assert_eq!(listener.recv_from(&mut [0; 8]).unwrap().1.ip(), router(2));
+    assert_eq!(listener.recv_from(&mut [0; 8]).unwrap().1.ip(), gateway_ip(2));
 }
 
 /// Sees every packet on every device of a namespace.
@@ -175,7 +175,7 @@ fn send_marker(home: &Namespace, family: Family, source: Ipv4Addr, target: Ipv4A
     socket.send_to(MARKER, family.socket(at(target, 9))).unwrap();
 }
 
-/// Each of the calls must cost node 1 a packet, for this reason, in both families.
+/// Node 1 must drop a packet of each call, for this reason, in both families.
 #[track_caller]
 fn assert_dropped(cluster: &Cluster, reason: &str, calls: &[(&Namespace, Ipv4Addr, Ipv4Addr)]) {
     for (family, (home, source, target)) in calls.iter().flat_map(|call| Family::BOTH.map(|it| (it, *call))) {
@@ -188,17 +188,17 @@ fn assert_dropped(cluster: &Cluster, reason: &str, calls: &[(&Namespace, Ipv4Add
 #[test]
 fn nothing_for_a_pod_leaves_in_the_clear() {
     let mut cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
-    let [pod, host, outsider] = [POD, HOST, OUTSIDER].map(|address| cluster.home_of(address).clone());
+    let [pod, host, outsider] = [POD, HOST, OUTSIDER].map(|address| cluster.namespace_of(address).clone());
     let (mut wire, to_the_peer) =
         (Tap::new(&outsider), [(&pod, POD, FAR_POD), (&host, ANY, FAR_POD), (&host, HOST, FAR_POD)]);
     // With nobody to receive it, a late ICMP error would quote it.
-    let _receiver = listen(cluster.home_of(FAR_HOST), Udp, at(FAR_HOST, 9).into()).unwrap();
+    let _receiver = listen(cluster.namespace_of(FAR_HOST), Udp, at(FAR_HOST, 9).into()).unwrap();
     send_marker(&pod, Family::V4, POD, FAR_HOST);
-    assert!(wire.sees_the_marker(PATIENCE), "traffic to a node's address is not encrypted");
+    assert!(wire.sees_the_marker(TIMEOUT), "traffic to a node's address is not encrypted");
 
     // A socket that is bound to the node's address, and a pod that would not be masqueraded otherwise.
     let target = at(FAR_POD, fresh_ports().1);
-    let listener = listen(cluster.home_of(FAR_POD), Udp, target.into()).unwrap();
+    let listener = listen(cluster.namespace_of(FAR_POD), Udp, target.into()).unwrap();
     let bound = host.enter(|| UdpSocket::bind((HOST, 0))).unwrap();
     bound.connect(target).and_then(|()| bound.send(MARKER)).unwrap();
     Conversation::accept(bound.into(), listener).unwrap().exchange(100).unwrap();
@@ -207,7 +207,7 @@ fn nothing_for_a_pod_leaves_in_the_clear() {
     converse(&mut cluster, Family::V4, Tcp, (POD, Direct, FAR_HOST, HOST)).unwrap();
     converse(&mut cluster, Family::V4, Tcp, (POD, NodePort(FAR_HOST), FAR_POD, HOST)).unwrap();
 
-    assert_dropped(&cluster, "no_key", &[(&pod, POD, UNHEARD_OF), (&host, ANY, UNHEARD_OF)]);
+    assert_dropped(&cluster, "no_key", &[(&pod, POD, UNKNOWN_POD), (&host, ANY, UNKNOWN_POD)]);
     assert_dropped(&cluster, "no_route", &[(&pod, POD, CLUSTER_IP), (&host, ANY, CLUSTER_IP)]);
     cluster.nodes[0].keys[1] = None;
     cluster.nodes[0].configure();
@@ -216,7 +216,7 @@ fn nothing_for_a_pod_leaves_in_the_clear() {
     cluster.nodes[0].configure();
     converse(&mut cluster, Family::V4, Tcp, (POD, Direct, FAR_POD, POD)).unwrap();
 
-    // The agent dies, someone deletes the device, and then routes the block by the peer's address.
+    // The agent dies, someone deletes the device, and then routes the pod CIDR by the peer's address.
     cluster.hooks.clear();
     cluster.nodes[0].wireguard = WireGuard::default();
     let send_all = || {
@@ -241,9 +241,9 @@ fn nothing_for_a_pod_leaves_in_the_clear() {
 }
 
 #[test]
-fn a_device_that_is_no_uplink_carries_no_cleartext_either() {
+fn cleartext_is_dropped_on_devices_other_than_uplinks() {
     let mut cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
-    let (host, beyond) = (cluster.home_of(HOST).clone(), Namespace::new());
+    let (host, beyond) = (cluster.namespace_of(HOST).clone(), Namespace::new());
     host.batch(
         "ip",
         &format!("link add spare up arp off type veth peer name uplink netns {}", beyond.path()),
@@ -252,17 +252,17 @@ fn a_device_that_is_no_uplink_carries_no_cleartext_either() {
     let spare = host.enter(|| Network::open().unwrap().find_device("spare")).unwrap().unwrap();
     host.enter(|| cluster.hooks[0].attach(spare.index, &spare.name, Role::of_other(&spare))).unwrap();
     for (family, target) in
-        Family::BOTH.into_iter().flat_map(|it| [FAR_POD, UNHEARD_OF, node(99)].map(|to| (it, to)))
+        Family::BOTH.into_iter().flat_map(|it| [FAR_POD, UNKNOWN_POD, node(99)].map(|to| (it, to)))
     {
         host.batch("ip", &format!("route add {} dev spare", family.ip(target)));
     }
 
     let mut wire = Tap::new(&beyond);
     assert_dropped(&cluster, "cleartext", &[(&host, HOST, FAR_POD)]);
-    assert_dropped(&cluster, "no_key", &[(&host, HOST, UNHEARD_OF)]);
+    assert_dropped(&cluster, "no_key", &[(&host, HOST, UNKNOWN_POD)]);
     assert!(!wire.sees_the_marker(MOMENT));
     send_marker(&host, Family::V4, HOST, node(99));
-    assert!(wire.sees_the_marker(PATIENCE), "the device is of no more use");
+    assert!(wire.sees_the_marker(TIMEOUT), "the device is of no more use");
 }
 
 /// Node 2 has encryption off, as before or after node 1 in a rollout.
@@ -276,7 +276,7 @@ fn a_node_without_encryption_uses_wireguard_for_a_peer_that_has_it_on() {
     let programs = node.reload();
     node.attach(programs);
 
-    let mut wire = Tap::new(cluster.home_of(OUTSIDER));
+    let mut wire = Tap::new(cluster.namespace_of(OUTSIDER));
     converse(&mut cluster, Family::V4, Tcp, (FAR_POD, Direct, HOST, FAR_HOST)).unwrap();
     let talk = converse(&mut cluster, Family::V4, Udp, (FAR_POD, Direct, POD, FAR_POD)).unwrap();
     for (from, mut to) in [(&talk.client, &talk.server), (&talk.server, &talk.client)] {
@@ -287,22 +287,22 @@ fn a_node_without_encryption_uses_wireguard_for_a_peer_that_has_it_on() {
 }
 
 #[test]
-fn cleartext_that_claims_a_pod_is_refused() {
+fn cleartext_with_a_pod_source_is_dropped() {
     let mut cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
     cluster.hooks.clear();
-    let outsider = cluster.home_of(OUTSIDER);
-    let claimed = [FAR_POD, router(2), NEIGHBOUR, UNHEARD_OF, FAR_HOST];
+    let outsider = cluster.namespace_of(OUTSIDER);
+    let claimed = [FAR_POD, gateway_ip(2), NEIGHBOUR, UNKNOWN_POD, FAR_HOST];
     for family in Family::BOTH {
         let addresses =
             claimed.map(|address| format!("address add {} dev lo\n", family.ip(address))).concat();
         outsider.batch("ip", &format!("{addresses}route add {} via {}", family.ip(POD), family.ip(HOST)));
     }
     let _receivers =
-        Family::BOTH.map(|family| listen(cluster.home_of(POD), Udp, family.socket(at(POD, 9))).unwrap());
-    let mut inside = Tap::new(cluster.home_of(POD));
+        Family::BOTH.map(|family| listen(cluster.namespace_of(POD), Udp, family.socket(at(POD, 9))).unwrap());
+    let mut inside = Tap::new(cluster.namespace_of(POD));
     for family in Family::BOTH {
         send_marker(outsider, family, OUTSIDER, POD);
-        assert!(inside.sees_the_marker(PATIENCE), "a stranger may address a pod under its own name");
+        assert!(inside.sees_the_marker(TIMEOUT), "an outside host may address a pod from its own address");
     }
     assert_dropped(&cluster, "cleartext", &claimed.map(|source| (outsider, source, POD)));
     assert_dropped(&cluster, "cleartext", &[(outsider, FAR_POD, HOST)]);

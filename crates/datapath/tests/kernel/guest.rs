@@ -23,7 +23,7 @@ use crate::fixture::conversation::{Conversation, dial, listen};
 use crate::fixture::node::Node;
 use crate::fixture::wireguard::{add_tun, key};
 use crate::traffic::Way::{ClusterIp, Direct, NodePort};
-use crate::traffic::{assert_every_path_works, assert_refusals_are_immediate, converse, fresh_ports};
+use crate::traffic::{assert_every_path_works, assert_rejects_are_immediate, converse, fresh_ports};
 
 /// The guest is there for its older kernel, and too slow for long runs.
 pub fn is_emulated() -> bool {
@@ -150,7 +150,7 @@ fn socket_hooks_translate_at_connect() {
     assert_in_the_guest();
     let mut cluster = Cluster::new(Tunnel, Link::Ethernet, Family::V4);
     cluster.nodes[0].set_pods(true);
-    cluster.home_of(POD).batch("ip", "link set lo up");
+    cluster.namespace_of(POD).batch("ip", "link set lo up");
     // The second time updates the links.
     (0..2).for_each(|_| assert!(cluster.hooks[0].attach_to_sockets().unwrap()));
 
@@ -159,7 +159,7 @@ fn socket_hooks_translate_at_connect() {
         for path in [
             (POD, ClusterIp, POD, POD),
             (POD, ClusterIp, FAR_POD, POD),
-            (HOST, ClusterIp, FAR_POD, router(1)),
+            (HOST, ClusterIp, FAR_POD, gateway_ip(1)),
         ] {
             converse(&mut cluster, family, Tcp, path).unwrap();
         }
@@ -168,7 +168,7 @@ fn socket_hooks_translate_at_connect() {
     let flows = &cluster.nodes[0].maps.conntrack;
     flows.scan(|_, flow| rewritten += u32::from(flow.flags) & CT_NAT).unwrap();
     assert_eq!(rewritten, 0, "the packet hooks translated");
-    assert_refusals_are_immediate(&mut cluster, Tcp);
+    assert_rejects_are_immediate(&mut cluster, Tcp);
 
     // An IPv4 Service from an IPv6 socket, and a NodePort on loopback.
     for (client, frontend, dialled) in [
@@ -178,9 +178,9 @@ fn socket_hooks_translate_at_connect() {
         let (port, target_port) = fresh_ports();
         let (backend, dialled) = (at(FAR_POD, target_port), SocketAddr::new(dialled, port));
         cluster.serve(Family::V4, Tcp, at(frontend, port), &[backend]);
-        let listener = listen(cluster.home_of(FAR_POD), Tcp, backend.into()).unwrap();
-        let talk =
-            Conversation::accept(dial(cluster.home_of(client), Tcp, dialled).unwrap(), listener).unwrap();
+        let listener = listen(cluster.namespace_of(FAR_POD), Tcp, backend.into()).unwrap();
+        let talk = Conversation::accept(dial(cluster.namespace_of(client), Tcp, dialled).unwrap(), listener)
+            .unwrap();
         talk.exchange(100).unwrap();
         assert_eq!(talk.client.peer_addr().unwrap().as_socket(), Some(dialled));
     }

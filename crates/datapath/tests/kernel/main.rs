@@ -10,5 +10,5 @@ mod guest;
 mod origins;
 mod packets;
 mod paths;
-mod tables;
+mod service_maps;
 mod traffic;

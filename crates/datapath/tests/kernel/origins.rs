@@ -1,4 +1,4 @@
-//! Policy tells a node's own sockets from all else that has, or claims, the node's addresses.
+//! Policy tells a node's host sockets from other traffic that has, or spoofs, the node's addresses.
 
 use std::net::{Ipv4Addr, UdpSocket};
 
@@ -40,7 +40,7 @@ fn send(home: &Namespace, family: Family, source: Ipv4Addr, target: (Ipv4Addr, u
 
 /// Joins a container to node 1 by a device that has no hooks, as some runtimes do.
 fn add_container(cluster: &Cluster, address: Ipv4Addr, gateway: Ipv4Addr) -> Namespace {
-    let (host, container) = (cluster.home_of(HOST), Namespace::new());
+    let (host, container) = (cluster.namespace_of(HOST), Namespace::new());
     host.batch("ip", &format!("link add docker0 up type veth peer name uplink netns {}", container.path()));
     Family::BOTH.iter().for_each(|family| {
         _ = host.batch("ip", &format!("address add {} dev docker0", family.subnet(gateway)))
@@ -57,7 +57,7 @@ pub fn assert_a_nodes_address_admits_its_sockets_alone(mut cluster: Cluster) {
         for (protocol, way) in
             [Tcp, Udp].into_iter().flat_map(|it| [Direct, ClusterIp, NodePort(HOST)].map(|way| (it, way)))
         {
-            let outcome = converse(&mut cluster, family, protocol, (HOST, way, FAR_POD, router(1)));
+            let outcome = converse(&mut cluster, family, protocol, (HOST, way, FAR_POD, gateway_ip(1)));
             outcome.unwrap_or_else(|error| panic!("{family} {protocol} {way:?}: {error:#}"));
         }
 
@@ -65,15 +65,15 @@ pub fn assert_a_nodes_address_admits_its_sockets_alone(mut cluster: Cluster) {
         [ANY, CLUSTER_IP]
             .iter()
             .for_each(|frontend| cluster.serve(family, Udp, at(*frontend, port), &[at(FAR_POD, target)]));
-        for (home, target) in [(cluster.home_of(OUTSIDER), HOST), (&container, CLUSTER_IP)] {
+        for (home, target) in [(cluster.namespace_of(OUTSIDER), HOST), (&container, CLUSTER_IP)] {
             let before = drops(&cluster.nodes[1], "policy_ingress");
             send(home, family, ANY, (target, port));
             await_drop(&cluster.nodes[1], "policy_ingress", before + 1);
         }
 
-        admit(&cluster, &[router(1)]);
-        converse(&mut cluster, family, Tcp, (HOST, Direct, FAR_POD, router(1))).unwrap();
-        converse(&mut cluster, family, Tcp, (OUTSIDER, NodePort(HOST), FAR_POD, router(1))).unwrap();
+        admit(&cluster, &[gateway_ip(1)]);
+        converse(&mut cluster, family, Tcp, (HOST, Direct, FAR_POD, gateway_ip(1))).unwrap();
+        converse(&mut cluster, family, Tcp, (OUTSIDER, NodePort(HOST), FAR_POD, gateway_ip(1))).unwrap();
     }
 }
 
@@ -89,10 +89,10 @@ fn a_nodes_address_admits_its_sockets_alone_on_every_path() {
 }
 
 #[test]
-fn a_macvlan_container_does_not_pass_for_the_host() {
+fn a_macvlan_container_cannot_impersonate_the_host() {
     const ITS_OWN: Ipv4Addr = node(150);
     let (mut cluster, container) = (Cluster::new(Tunnel, Link::Ethernet, Family::V4), Namespace::new());
-    let host = cluster.home_of(FAR_HOST).clone();
+    let host = cluster.namespace_of(FAR_HOST).clone();
     host.batch(
         "ip",
         &format!("link add link uplink name net1 netns {} type macvlan mode bridge", container.path()),
@@ -105,7 +105,7 @@ fn a_macvlan_container_does_not_pass_for_the_host() {
         let (port, target) = fresh_ports();
         cluster.serve(family, Udp, at(CLUSTER_IP, port), &[at(FAR_POD, target)]);
         let vault = UdpSocket::from(
-            listen(cluster.home_of(FAR_POD), Udp, family.socket(at(FAR_POD, target))).unwrap(),
+            listen(cluster.namespace_of(FAR_POD), Udp, family.socket(at(FAR_POD, target))).unwrap(),
         );
         // It even takes the node's address, and a port on which the host has a socket.
         container.batch("ip", &format!("address add {} dev lo", family.ip(FAR_HOST)));
@@ -120,7 +120,7 @@ fn a_macvlan_container_does_not_pass_for_the_host() {
         real.send_to(b"the host", family.socket(at(CLUSTER_IP, port))).unwrap();
         assert_eq!(vault.recv(&mut [0; 99]).unwrap(), b"the host".len(), "the container's came first");
         for protocol in [Tcp, Udp] {
-            converse(&mut cluster, family, protocol, (FAR_HOST, ClusterIp, FAR_POD, router(2))).unwrap();
+            converse(&mut cluster, family, protocol, (FAR_HOST, ClusterIp, FAR_POD, gateway_ip(2))).unwrap();
         }
     }
 }

@@ -14,19 +14,19 @@ use bootlace_model::settings::RoutingMode::Auto;
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, PATIENCE};
-use crate::traffic::Way::{ClusterIp, Direct, NodePort};
+use crate::fixture::conversation::{Conversation, TIMEOUT};
+use crate::traffic::Access::{ClusterIp, Direct, NodePort};
 use crate::traffic::{self, assert_it_carries_everything, converse};
 
 const PROVEN: Option<Path> = Some(Path::NativeOrTunnel);
 
-/// Every way from node 1 into node 2's pod CIDR.
+/// Every path from node 1 into node 2's pod CIDR.
 const CROSSINGS: [traffic::Path; 5] = [
     (POD, Direct, FAR_POD, POD),
     (POD, ClusterIp, FAR_POD, POD),
-    (HOST, Direct, FAR_POD, router(1)),
-    (HOST, ClusterIp, FAR_POD, router(1)),
-    (OUTSIDER, NodePort(HOST), FAR_POD, router(1)),
+    (HOST, Direct, FAR_POD, gateway_ip(1)),
+    (HOST, ClusterIp, FAR_POD, gateway_ip(1)),
+    (OUTSIDER, NodePort(HOST), FAR_POD, gateway_ip(1)),
 ];
 
 /// How many packets each node has sent into its tunnel while `work` ran.
@@ -64,7 +64,7 @@ fn assert_path(cluster: &Cluster, talks: &[(String, Conversation)], by_tunnel: b
 }
 
 #[test]
-fn both_directions_keep_to_one_path_as_the_nodes_change_their_minds() {
+fn both_directions_stay_on_one_path_as_the_nodes_switch_paths() {
     let mut cluster = Cluster::new(Auto, Link::Ethernet, Family::V4);
     let mut on_the_tunnel = open_all(&mut cluster);
     for native in [0, 1] {
@@ -101,7 +101,7 @@ pub fn assert_answered(cluster: &Cluster, probe: Probe) {
     prober.send(&node.maps, probe, Duration::ZERO);
     while prober.take_answered(&node.maps, Duration::ZERO) != [probe] {
         assert!(
-            began.elapsed() < PATIENCE,
+            began.elapsed() < TIMEOUT,
             "{probe:?} is lost: {:?}",
             cluster.nodes.iter().map(|node| node.maps.drop_counts()).collect::<Vec<_>>()
         );
@@ -110,7 +110,7 @@ pub fn assert_answered(cluster: &Cluster, probe: Probe) {
 }
 
 pub fn probes(family: Family, way: Way) -> [Probe; 3] {
-    let [source, destination] = [1, 2].map(|node| family.ip(router(node)));
+    let [source, destination] = [1, 2].map(|node| family.ip(gateway_ip(node)));
     [(Transport::Icmp, 1400), (Transport::Tcp, 0), (Transport::Udp, 1400)].map(|(transport, size)| Probe {
         transport,
         source,

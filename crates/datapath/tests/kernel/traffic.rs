@@ -14,20 +14,20 @@ use bootlace_model::settings::RoutingMode::{Native, Tunnel};
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, PATIENCE, dial, dial_from, listen};
+use crate::fixture::conversation::{Conversation, TIMEOUT, dial, dial_from, listen};
 use crate::fixture::node::Node;
 use crate::fixture::packet::Packet;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum Access {
     Direct,
     ClusterIp,
     NodePort(Ipv4Addr),
 }
-use Way::{ClusterIp, Direct, NodePort};
+use Access::{ClusterIp, Direct, NodePort};
 
 /// The client, how it dials, the server, and the source that the server sees.
-pub type Path = (Ipv4Addr, Way, Ipv4Addr, Ipv4Addr);
+pub type Path = (Ipv4Addr, Access, Ipv4Addr, Ipv4Addr);
 
 pub const PATHS: [Path; 27] = [
     (POD, Direct, NEIGHBOUR, POD),
@@ -35,27 +35,27 @@ pub const PATHS: [Path; 27] = [
     (POD, Direct, HOST, POD),
     (POD, Direct, FAR_HOST, HOST),
     (POD, Direct, OUTSIDER, HOST),
-    (HOST, Direct, POD, router(1)),
-    (HOST, Direct, FAR_POD, router(1)),
+    (HOST, Direct, POD, gateway_ip(1)),
+    (HOST, Direct, FAR_POD, gateway_ip(1)),
     (POD, ClusterIp, POD, CLUSTER_IP),
     (POD, ClusterIp, NEIGHBOUR, POD),
     (POD, ClusterIp, FAR_POD, POD),
     (POD, ClusterIp, HOST, POD),
     (POD, ClusterIp, FAR_HOST, HOST),
     (POD, ClusterIp, OUTSIDER, HOST),
-    (HOST, ClusterIp, POD, router(1)),
-    (HOST, ClusterIp, FAR_POD, router(1)),
+    (HOST, ClusterIp, POD, gateway_ip(1)),
+    (HOST, ClusterIp, FAR_POD, gateway_ip(1)),
     (HOST, ClusterIp, HOST, HOST),
     (HOST, ClusterIp, FAR_HOST, HOST),
     (OUTSIDER, NodePort(HOST), POD, OUTSIDER),
-    (OUTSIDER, NodePort(HOST), FAR_POD, router(1)),
+    (OUTSIDER, NodePort(HOST), FAR_POD, gateway_ip(1)),
     (OUTSIDER, NodePort(HOST), HOST, OUTSIDER),
     (OUTSIDER, NodePort(HOST), FAR_HOST, HOST),
     (POD, NodePort(HOST), FAR_POD, POD),
     (POD, NodePort(FAR_HOST), FAR_POD, HOST),
-    (POD, NodePort(FAR_HOST), NEIGHBOUR, router(2)),
-    (HOST, NodePort(HOST), POD, router(1)),
-    (HOST, NodePort(HOST), FAR_POD, router(1)),
+    (POD, NodePort(FAR_HOST), NEIGHBOUR, gateway_ip(2)),
+    (HOST, NodePort(HOST), POD, gateway_ip(1)),
+    (HOST, NodePort(HOST), FAR_POD, gateway_ip(1)),
     (HOST, NodePort(FAR_HOST), FAR_POD, HOST),
 ];
 
@@ -66,7 +66,7 @@ pub fn fresh_ports() -> (u16, u16) {
     (30_000 + number, 10_000 + number)
 }
 
-impl Way {
+impl Access {
     /// The frontend to define, and the address to dial.
     fn addresses(self, port: u16) -> Option<(SocketAddrV4, SocketAddrV4)> {
         match self {
@@ -83,14 +83,14 @@ pub fn converse(
     protocol: Protocol,
     path: Path,
 ) -> Result<Conversation> {
-    let ((client, way, server, source), (port, target_port)) = (path, fresh_ports());
+    let ((client, access, server, source), (port, target_port)) = (path, fresh_ports());
     let backend = at(server, target_port);
-    let target = way.addresses(port).map_or(backend, |(frontend, target)| {
+    let target = access.addresses(port).map_or(backend, |(frontend, target)| {
         cluster.serve(family, protocol, frontend, &[backend]);
         target
     });
-    let listener = listen(cluster.home_of(server), protocol, family.socket(backend))?;
-    let socket = dial(cluster.home_of(client), protocol, family.socket(target)).context("dialling")?;
+    let listener = listen(cluster.namespace_of(server), protocol, family.socket(backend))?;
+    let socket = dial(cluster.namespace_of(client), protocol, family.socket(target)).context("dialling")?;
     let conversation = Conversation::accept(socket, listener)?;
     ensure!(conversation.source().ip() == family.ip(source), "the server sees {}", conversation.source());
     let peer = conversation.client.peer_addr()?.as_socket();
@@ -100,10 +100,15 @@ pub fn converse(
 }
 
 /// Enough for fragments over UDP, and for segmentation offload over TCP.
-fn large_size(underlay: Family, family: Family, protocol: Protocol, (client, way, server, _): Path) -> usize {
+fn large_size(
+    underlay: Family,
+    family: Family,
+    protocol: Protocol,
+    (client, access, server, _): Path,
+) -> usize {
     match protocol {
         // Such a packet leaves by `lo`, whole, and only UDP over IPv4 survives being cut on its way.
-        Udp | Sctp if way == NodePort(client) && (protocol, family) != (Udp, Family::V4) => 1_300,
+        Udp | Sctp if access == NodePort(client) && (protocol, family) != (Udp, Family::V4) => 1_300,
         // The peer may not learn the pod's MTU, or it would hold the tunnel to it.
         Udp if underlay == Family::V6 && (client, server) == (POD, FAR_HOST) => 1_300,
         Udp => 4_000,
@@ -126,24 +131,24 @@ pub fn assert_every_path_works(cluster: &mut Cluster, protocol: Protocol) {
     assert!(failures.is_empty(), "{}\ndrops: {drops:?}", failures.join("\n"));
 }
 
-pub fn assert_refusals_are_immediate(cluster: &mut Cluster, protocol: Protocol) {
+pub fn assert_rejects_are_immediate(cluster: &mut Cluster, protocol: Protocol) {
     let calls = [(POD, ClusterIp), (HOST, ClusterIp), (POD, NodePort(HOST)), (OUTSIDER, NodePort(HOST))];
-    for (family, (client, way)) in
+    for (family, (client, access)) in
         Family::BOTH.into_iter().flat_map(|family| calls.map(|call| (family, call)))
     {
-        let (frontend, target) = way.addresses(fresh_ports().0).unwrap();
+        let (frontend, target) = access.addresses(fresh_ports().0).unwrap();
         cluster.serve(family, protocol, frontend, &[]);
-        let answer: io::Result<_> = dial(cluster.home_of(client), protocol, family.socket(target))
+        let answer: io::Result<_> = dial(cluster.namespace_of(client), protocol, family.socket(target))
             .and_then(|mut socket| socket.read(&mut [0]));
         let answer = answer.map_err(|error| error.kind());
-        assert_eq!(answer, Err(ErrorKind::ConnectionRefused), "{family} {protocol} {client} {way:?}");
+        assert_eq!(answer, Err(ErrorKind::ConnectionRefused), "{family} {protocol} {client} {access:?}");
     }
 }
 
 pub fn assert_it_carries_everything(mut cluster: Cluster) {
     for protocol in [Tcp, Udp] {
         assert_every_path_works(&mut cluster, protocol);
-        assert_refusals_are_immediate(&mut cluster, protocol);
+        assert_rejects_are_immediate(&mut cluster, protocol);
     }
 }
 
@@ -175,22 +180,23 @@ pub fn drops(node: &Node, reason: &str) -> u64 {
 pub fn await_drop(node: &Node, reason: &str, count: u64) {
     let began = Instant::now();
     while drops(node, reason) < count {
-        assert!(began.elapsed() < PATIENCE, "{reason} is not {count} in {:?}", node.maps.drop_counts());
+        assert!(began.elapsed() < TIMEOUT, "{reason} is not {count} in {:?}", node.maps.drop_counts());
         thread::sleep(Duration::from_millis(10));
     }
 }
 
 #[test]
-fn neither_a_stranger_nor_a_large_reply_upsets_the_tunnel() {
+fn neither_a_forged_packet_nor_a_large_reply_breaks_the_tunnel() {
     let mut cluster = Cluster::new(Tunnel, Link::Ethernet, Family::V6);
     let family = Family::V6;
 
     const VXLAN_HEADER: [u8; 8] = [8, 0, 0, 0, 0, 0, 1, 0];
     let inner = Packet::first(Udp, at(NEIGHBOUR, 53), at(FAR_POD, 53)).encode(family);
     let frame = [&VXLAN_HEADER[..], &GATEWAY_MAC, &[2; 6], &[0x86, 0xdd], &inner].concat();
-    for (count, (sender, target)) in (1..).zip([(OUTSIDER, FAR_HOST), (POD, router(2))]) {
+    for (count, (sender, target)) in (1..).zip([(OUTSIDER, FAR_HOST), (POD, gateway_ip(2))]) {
         let tunnel = family.socket(at(target, cluster.nodes[1].settings.tunnel_port));
-        let socket = cluster.home_of(sender).enter(|| UdpSocket::bind((family.unspecified(), 0))).unwrap();
+        let socket =
+            cluster.namespace_of(sender).enter(|| UdpSocket::bind((family.unspecified(), 0))).unwrap();
         socket.send_to(&frame, tunnel).unwrap();
         await_drop(&cluster.nodes[1], "foreign_tunnel", count);
     }
@@ -210,26 +216,26 @@ fn one_client_port_reaches_a_socket_of_the_host_directly_and_by_a_node_port() {
     {
         let (port, target) = fresh_ports();
         cluster.serve(family, Tcp, at(ANY, port), &[at(HOST, target)]);
-        let listener = listen(cluster.home_of(HOST), Tcp, family.socket(at(HOST, target))).unwrap();
+        let listener = listen(cluster.namespace_of(HOST), Tcp, family.socket(at(HOST, target))).unwrap();
         let talks = if direct_first { [target, port] } else { [port, target] }.map(|dialled| {
             let source = family.socket(at(OUTSIDER, port));
             let client =
-                dial_from(cluster.home_of(OUTSIDER), source, family.socket(at(HOST, dialled))).unwrap();
+                dial_from(cluster.namespace_of(OUTSIDER), source, family.socket(at(HOST, dialled))).unwrap();
             Conversation::accept(client, listener.try_clone().unwrap()).unwrap()
         });
         talks.iter().for_each(|talk| talk.exchange(100).unwrap());
     }
 }
 
-/// The new programs get a larger flow table and no Services, so only inherited flows can carry on.
+/// The new programs get a larger conntrack table and no Services, so only inherited connections can continue.
 #[test]
-fn connections_outlive_their_programs_and_their_flow_table() {
+fn connections_outlive_their_programs_and_their_conntrack_table() {
     let mut cluster = Cluster::new(Tunnel, Link::Ethernet, Family::V4);
     let paths = [
         (POD, Direct, FAR_POD, POD),
         (POD, ClusterIp, FAR_POD, POD),
-        (HOST, ClusterIp, FAR_POD, router(1)),
-        (OUTSIDER, NodePort(HOST), FAR_POD, router(1)),
+        (HOST, ClusterIp, FAR_POD, gateway_ip(1)),
+        (OUTSIDER, NodePort(HOST), FAR_POD, gateway_ip(1)),
     ];
     let calls = Family::BOTH.into_iter().flat_map(|family| paths.map(|path| (family, path)));
     let talks: Vec<_> =
@@ -243,8 +249,8 @@ fn connections_outlive_their_programs_and_their_flow_table() {
     node.settings.bpf.flows *= 2;
     node.settings.bpf.frontends *= 2;
     let mut own = Some(node.reload());
-    let switch = |stand_ins: Option<_>| {
-        node.attach(stand_ins.or_else(|| own.take()).unwrap());
+    let switch = |handover_programs: Option<_>| {
+        node.attach(handover_programs.or_else(|| own.take()).unwrap());
         Ok(())
     };
     thread::scope(|scope| {

@@ -47,7 +47,7 @@ impl Policy {
     }
 }
 
-/// Unlike in the API, an empty list matches nothing. So leaving out what cannot be read never allows more.
+/// Unlike in the API, an empty list matches nothing, so dropping an unreadable part never allows more.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     /// `None` is anyone.
@@ -55,6 +55,7 @@ pub struct Rule {
     pub ports: Vec<Port>,
 }
 
+/// A rule's `from` or `to` list.
 pub type PeerSelector = Arc<[Peer]>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +72,8 @@ pub enum Namespaces {
 }
 
 impl Peer {
-    /// A pod can be known before its namespace is. It then has no `namespace_labels`, not even to lack one.
+    /// `namespace_labels` is `None` if the Pod arrived before its Namespace. Only an empty selector matches then,
+    /// and not even `DoesNotExist` does.
     pub(crate) fn selects(&self, profile: &Profile, namespace_labels: Option<&Labels>) -> bool {
         let Self::Pods { namespaces, pods } = self else { return false };
         let is_inside = match namespaces {

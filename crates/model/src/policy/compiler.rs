@@ -1,23 +1,23 @@
-//! Keeps one node's tables equal to the cluster's policies, redoing only the steps that a change touches.
+//! Compiles one node's policy tables incrementally, redoing only the steps that a change affects.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::identities::{Identities, Unnumbered};
-use super::numbers::Numbers;
-use super::rules::{self, Refusal, RuleSet, Tenant};
+use super::id_allocator::IdAllocator;
+use super::identities::{Identities, UnallocatedIdentity};
+use super::rules::{self, EndpointKey, Refusal, RuleSet};
 use super::store::Policies;
 use super::tables::{Subject, Tables};
 use crate::ipcache::{Changes, IpCache};
 use crate::objects::network_policy::Direction;
 use crate::objects::{Name, Profile};
 
-/// A pod that the node has connected. It has its addresses before its Pod lists them.
+/// A pod on this node, as CNI ADD created it. Its addresses are known before its Pod object lists them.
 #[derive(Clone, Copy)]
 pub struct LocalEndpoint<'a> {
     pub name: &'a Name,
-    /// Tells it from an earlier or later pod of the same name. Not every runtime gives it.
+    /// Distinguishes pods of the same name. Not every runtime provides it.
     pub uid: Option<&'a str>,
     pub addresses: &'a [IpAddr],
 }
@@ -33,30 +33,34 @@ pub struct Compiler {
     pub tables: Tables,
     capacity: usize,
     revision: u64,
-    tenants: HashMap<IpAddr, Tenant>,
+    endpoints: HashMap<IpAddr, EndpointKey>,
+    /// `endpoints` as the caller last listed them. Most calls are for a remote pod, and comparing this list is
+    /// cheaper than rebuilding the map.
+    listed: Vec<(IpAddr, EndpointKey)>,
     identities: Identities,
-    rule_sets: Numbers<RuleSet>,
-    /// The policies that select a pod of this node, and whether their audiences were admitted.
+    rule_sets: IdAllocator<RuleSet>,
+    /// The policies that select a local endpoint, and whether their peer selectors fit within the limit.
     relevant: BTreeMap<Name, bool>,
-    overfull_sets: HashSet<u32>,
+    oversized_sets: HashSet<u32>,
 }
 
 impl Compiler {
-    /// `capacity` is the most grants that the tables may hold.
+    /// `capacity` is the most entries that [`Tables::allowed`] may hold.
     pub fn new(capacity: u32) -> Self {
         Self {
             tables: Tables::default(),
             capacity: capacity as usize,
             revision: 0,
-            tenants: HashMap::new(),
+            endpoints: HashMap::new(),
+            listed: Vec::new(),
             identities: Identities::default(),
-            rule_sets: Numbers::default(),
+            rule_sets: IdAllocator::default(),
             relevant: BTreeMap::new(),
-            overfull_sets: HashSet::new(),
+            oversized_sets: HashSet::new(),
         }
     }
 
-    /// `changes` must be all that the directory has seen since the last call.
+    /// `changes` must be all of the IP cache's changes since the last call.
     pub fn compile<'a>(
         &mut self,
         policies: &Policies,
@@ -64,50 +68,55 @@ impl Compiler {
         changes: &Changes,
         local: impl Iterator<Item = LocalEndpoint<'a>>,
     ) {
-        let moved = self.take_tenants(local, ipcache);
-        let (mut new_audiences, mut new_sets) = (false, false);
-        if std::mem::replace(&mut self.revision, policies.revision) != self.revision || !moved.is_empty() {
-            (new_audiences, new_sets) = self.assign_rule_sets(policies);
+        let changed_locally = self.update_endpoints(local, ipcache);
+        let (mut new_selectors, mut new_sets) = (false, false);
+        if std::mem::replace(&mut self.revision, policies.revision) != self.revision
+            || !changed_locally.is_empty()
+        {
+            (new_selectors, new_sets) = self.assign_rule_sets(policies);
         }
 
-        let relabelled = !changes.namespaces.is_empty() && !self.identities.is_blind();
+        let relabelled = !changes.namespaces.is_empty() && !self.identities.ignores_peers();
         if relabelled {
             self.identities.forget_namespaces(&changes.namespaces);
         }
-        let mut addresses = changes.addresses.iter().chain(&moved);
-        let new_identities = new_audiences
+        let mut addresses = changes.addresses.iter().chain(&changed_locally);
+        let new_identities = new_selectors
             || relabelled
             || addresses.try_for_each(|address| self.identify(*address, ipcache)).is_err();
         if new_identities {
-            let remote = ipcache.addresses().filter(|address| !self.tenants.contains_key(address));
-            let pods = (remote.chain(self.tenants.keys().copied()))
-                .filter_map(|address| Some((address, profile_at(address, &self.tenants, ipcache)?)));
-            self.tables.identities.replace(self.identities.renumber(pods, ipcache));
+            let remote = ipcache.addresses().filter(|address| !self.endpoints.contains_key(address));
+            let pods = (remote.chain(self.endpoints.keys().copied()))
+                .filter_map(|address| Some((address, profile_at(address, &self.endpoints, ipcache)?)));
+            self.tables.identities.replace(self.identities.reallocate(pods, ipcache));
         }
 
         if new_identities || new_sets {
             let allowed;
-            (allowed, self.overfull_sets) = rules::allowed(&self.rule_sets, &self.identities, self.capacity);
+            (allowed, self.oversized_sets) =
+                rules::allowed_keys(&self.rule_sets, &self.identities, self.capacity);
             self.tables.allowed.replace(allowed);
         }
     }
 
-    /// The policies that select a pod of this node.
+    /// The policies that select a local endpoint.
     pub fn relevant(&self) -> impl Iterator<Item = &Name> {
         self.relevant.keys()
     }
 
-    /// The policies that isolate a pod of this node, and fail to allow it what they should.
+    /// The policies that exceed a limit. They still isolate their pods, but allow nothing.
     pub fn refused<'a>(&'a self, policies: &'a Policies) -> BTreeMap<&'a Name, Refusal> {
         let mut refused = BTreeMap::new();
-        for (address, tenant) in self.tenants.iter().take_while(|_| !self.overfull_sets.is_empty()) {
-            let (Tenant::Known(profile), Some(subject)) = (tenant, self.tables.subjects.get(address)) else {
+        for (address, endpoint) in self.endpoints.iter().take_while(|_| !self.oversized_sets.is_empty()) {
+            let (EndpointKey::Labelled(profile), Some(subject)) =
+                (endpoint, self.tables.subjects.get(address))
+            else {
                 continue;
             };
             for (direction, set) in Direction::BOTH.into_iter().zip([subject.ingress, subject.egress]) {
-                if set.is_some_and(|set| self.overfull_sets.contains(&set)) {
-                    let culprits = policies.isolating(profile, direction);
-                    refused.extend(culprits.map(|(name, _)| (name, Refusal::TooManyEntries)));
+                if set.is_some_and(|set| self.oversized_sets.contains(&set)) {
+                    let isolating = policies.isolating(profile, direction);
+                    refused.extend(isolating.map(|(name, _)| (name, Refusal::TooManyEntries)));
                 }
             }
         }
@@ -116,62 +125,64 @@ impl Compiler {
         refused
     }
 
-    /// Returns the addresses whose tenant is another.
-    fn take_tenants<'a>(
+    /// Returns the addresses whose endpoint is new, changed or gone.
+    fn update_endpoints<'a>(
         &mut self,
         local: impl Iterator<Item = LocalEndpoint<'a>>,
         ipcache: &IpCache,
     ) -> Vec<IpAddr> {
-        let mut earlier = std::mem::take(&mut self.tenants);
-        let mut moved = Vec::new();
+        let mut listed = Vec::with_capacity(self.listed.len());
         for pod in local {
-            let tenant = match pod.profile(ipcache) {
-                Some(profile) => Tenant::Known(profile.clone()),
-                None => Tenant::Unknown(pod.name.namespace.clone()),
+            let key = match pod.profile(ipcache) {
+                Some(profile) => EndpointKey::Labelled(profile.clone()),
+                None => EndpointKey::Pending(pod.name.namespace.clone()),
             };
-            for address in pod.addresses {
-                moved.extend((earlier.remove(address).as_ref() != Some(&tenant)).then_some(address));
-                self.tenants.insert(*address, tenant.clone());
-            }
+            listed.extend(pod.addresses.iter().map(|address| (*address, key.clone())));
         }
-        moved.extend(earlier.into_keys());
-        moved
+        if listed == self.listed {
+            return Vec::new();
+        }
+        let old = std::mem::replace(&mut self.endpoints, listed.iter().cloned().collect());
+        self.listed = listed;
+        let gone = old.keys().filter(|address| !self.endpoints.contains_key(address));
+        let changed = self.endpoints.iter().filter(|(address, key)| old.get(address) != Some(key));
+        changed.map(|(address, _)| address).chain(gone).copied().collect()
     }
 
-    /// Returns whether the audiences, and whether the rule sets, are others than before.
+    /// Returns whether the peer selectors changed, and whether the rule sets did.
     fn assign_rule_sets(&mut self, policies: &Policies) -> (bool, bool) {
-        let (relevant, audiences) = rules::relevant(policies, self.tenants.values());
-        let new_audiences = self.identities.attend_to(audiences, rules::egress_port_names(&relevant));
-        let sets = rules::rule_sets(&relevant, &self.identities.audiences);
-        let new_sets = !self.rule_sets.renew(sets.values().cloned().collect()).is_empty();
+        let (relevant, selectors) = rules::relevant(policies, self.endpoints.values());
+        let new_selectors = self.identities.set_selectors(selectors, rules::egress_port_names(&relevant));
+        let sets = rules::rule_sets(&relevant, &self.identities.selectors);
+        let new_sets = !self.rule_sets.assign(sets.values().cloned().collect()).is_empty();
 
-        let numbers: HashMap<_, _> = sets.iter().map(|(key, set)| (*key, self.rule_sets.get(set))).collect();
-        let subjects = self.tenants.iter().map(|(address, tenant)| {
-            let [ingress, egress] = Direction::BOTH.map(|direction| *numbers.get(&(tenant, direction))?);
+        let ids: HashMap<_, _> = sets.iter().map(|(key, set)| (*key, self.rule_sets.get(set))).collect();
+        let subjects = self.endpoints.iter().map(|(address, endpoint)| {
+            let [ingress, egress] = Direction::BOTH.map(|direction| *ids.get(&(endpoint, direction))?);
             (*address, Subject { ingress, egress })
         });
         self.tables.subjects.replace(subjects.collect());
         self.relevant = relevant.iter().map(|one| (one.name.clone(), one.is_admitted)).collect();
-        (new_audiences, new_sets)
+        (new_selectors, new_sets)
     }
 
-    fn identify(&mut self, address: IpAddr, ipcache: &IpCache) -> Result<(), Unnumbered> {
-        let profile = profile_at(address, &self.tenants, ipcache);
+    fn identify(&mut self, address: IpAddr, ipcache: &IpCache) -> Result<(), UnallocatedIdentity> {
+        let profile = profile_at(address, &self.endpoints, ipcache);
         let entry = self.identities.entry_for(address, profile, ipcache)?;
         self.tables.identities.set(address.into(), entry);
         Ok(())
     }
 }
 
-/// The node knows better than the API who has its own addresses.
+/// Local endpoints take precedence over the IP cache, which may lag behind.
 fn profile_at<'a>(
     address: IpAddr,
-    tenants: &'a HashMap<IpAddr, Tenant>,
+    endpoints: &'a HashMap<IpAddr, EndpointKey>,
     ipcache: &'a IpCache,
 ) -> Option<&'a Arc<Profile>> {
-    match tenants.get(&address) {
-        Some(Tenant::Known(profile)) => Some(profile),
-        Some(Tenant::Unknown(_)) => None,
+    match endpoints.get(&address) {
+        Some(EndpointKey::Labelled(profile)) => Some(profile),
+        Some(EndpointKey::Pending(_)) => None,
         None => ipcache.pod_at(address).map(|cached| &cached.pod.profile),
     }
 }

@@ -1,12 +1,12 @@
-//! NetworkPolicy: the objects, and their compiler.
+//! NetworkPolicy: the compiler, and offline evaluation.
 //!
-//! A node compiles only what concerns its own pods, into three [`Tables`]. The distinct `from` and `to` lists of
-//! those policies are its *audiences*. Addresses that are in the same audiences share an *identity*, and pods that
-//! the same rules apply to share a *rule set*. Both are numbers that mean nothing on another node.
+//! A node compiles only the policies of its local endpoints, into three [`Tables`]. The distinct `from` and `to`
+//! lists of those policies are its *peer selectors*. Addresses that match the same selectors share an *identity*,
+//! and endpoints with the same rules share a *rule set*. Unlike Cilium's identities, both are local to the node.
 
 mod compiler;
+mod id_allocator;
 mod identities;
-mod numbers;
 pub mod path;
 mod ranges;
 mod rules;

@@ -1,6 +1,6 @@
-//! Follows a connection through Services and source NAT, to find what the policies at its two ends see.
+//! Traces a connection through Services and SNAT, to find the addresses that policy sees at each end.
 //!
-//! This mirrors the datapath. A test with real packets holds the two together.
+//! This mirrors the datapath. A test with real packets checks that the two agree.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -12,7 +12,7 @@ use crate::objects::{Change, EndpointSlice, Name, Node, Service};
 use crate::services::{Clients, Frontend, FrontendKey, HostPort, ServiceTable};
 use crate::settings::{ChainingMode, RoutingMode, Settings};
 
-/// One end of a connection: a pod, a node's own socket, or an outsider, which has neither a pod nor a node.
+/// One end of a connection: a pod, a node's host socket, or an outside host, which has neither a pod nor a node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Party {
     pub pod: Option<Name>,
@@ -27,7 +27,7 @@ impl Party {
     }
 }
 
-/// One way that a connection can take. A Service has one for each backend that the client could get.
+/// One path that a connection can take. A Service has one for each backend that the client could get.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Path {
     /// What translates the address that the client dialled.
@@ -45,37 +45,38 @@ pub enum Through {
     HostPort,
 }
 
-/// Who the server's ingress policy takes the client for.
+/// The client as the server's ingress policy sees it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Source {
     /// The client, by its own address.
     Client,
-    /// A pod that its node sends to itself packet by packet. It sees the address that it dialled.
+    /// A pod that per-packet load balancing sends to itself. Its source is the address that it dialled.
     Hairpin { node: Box<str>, dialled: IpAddr },
-    /// A socket on the server's own node, which is always let in. It has the gateway IP, if that is known.
+    /// A host socket on the server's node, which is always allowed. Its source is the gateway IP, if that is known.
     OwnNode { node: Box<str>, gateway: Option<IpAddr> },
-    /// A socket on another node. It has that node's gateway IP, and the rights of these `addresses` too.
+    /// A host socket on another node. Its source is that node's gateway IP, and rules for `addresses` match it too.
     NodeSocket { node: Box<str>, gateway: IpAddr, addresses: Vec<IpAddr> },
     /// A pod that left its node with the node's address.
     Masqueraded { node: Box<str>, address: IpAddr },
-    /// Whatever a node forwards to a backend elsewhere has its gateway IP, and no other rights.
+    /// A client that a node forwards to a remote backend. Its source is the gateway IP, and only rules for that
+    /// match.
     Forwarded { node: Box<str>, gateway: IpAddr },
-    /// The Service's `loadBalancerSourceRanges` drop this address before any policy is asked.
+    /// The Service's `loadBalancerSourceRanges` drop this address before policy is evaluated.
     OutOfRange(IpAddr),
 }
 
-/// Why a connection has no path to judge.
+/// Why a connection has no path to evaluate.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NoPath {
     UndefinedPort(Name),
     NoBackend(Through),
-    /// The client's node decides, and it has none yet.
+    /// The path depends on the client's node, and the client is not scheduled yet.
     Unscheduled,
     /// The node is unknown, or lacks a pod CIDR or an address in this family.
     UnknownNode(Box<str>, Family),
 }
 
-/// What decides a connection's way, policies apart.
+/// The cluster state that decides a connection's path.
 #[derive(Default)]
 pub struct Network {
     pub settings: Settings,
@@ -96,8 +97,8 @@ struct Served {
 impl Network {
     pub fn party_at(&self, address: IpAddr) -> Party {
         let (pod, node) = match self.ipcache.pod_at(address) {
-            Some(holder) => {
-                (Some(holder.name.clone()), Some(holder.pod.node.clone()).filter(|node| !node.is_empty()))
+            Some(owner) => {
+                (Some(owner.name.clone()), Some(owner.pod.node.clone()).filter(|node| !node.is_empty()))
             }
             None => {
                 let has_it = |node: &Node| {
@@ -139,7 +140,7 @@ impl Network {
         };
         let sources = match (via, self.inside_source(client, dialled, false)) {
             (Some(entry), _) => vec![self.outside_source(entry, dialled, client.address, Source::Client)?],
-            // A packet with this source may be either.
+            // The gateway IP may be a host socket or a forwarded client.
             (None, source @ (Source::NodeSocket { .. } | Source::Client)) if self.is_gateway(client) => {
                 let entry = client.node.as_deref().unwrap_or_default();
                 vec![source, self.outside_source(entry, dialled, client.address, Source::Client)?]
@@ -158,9 +159,9 @@ impl Network {
         port: (u16, Protocol),
         via: Option<&str>,
     ) -> Result<Option<Vec<Path>>, NoPath> {
-        let holder = dialled.node.as_deref().filter(|_| !self.is_gateway(dialled));
+        let owner = dialled.node.as_deref().filter(|_| !self.is_gateway(dialled));
         let key = FrontendKey { address, port: Some(port) };
-        let served_at = |node: &str, outside| self.served(node, key, holder, outside);
+        let served_at = |node: &str, outside| self.served(node, key, owner, outside);
 
         if !client.is_outsider()
             && let Some(served) = served_at(client.node.as_deref().unwrap_or_default(), false)?
@@ -183,7 +184,7 @@ impl Network {
             return paths.map(Some);
         }
 
-        let Some(entry) = via.or(holder) else { return Ok(None) };
+        let Some(entry) = via.or(owner) else { return Ok(None) };
         let Some(served) = served_at(entry, true)? else { return Ok(None) };
         let (arriving, source) = self.leaving(client, address)?;
         let paths = self.to_backends(&served, true, arriving, port.1, |server, _| {
@@ -193,7 +194,7 @@ impl Network {
         paths.map(Some)
     }
 
-    /// `seen` gives what the egress and the ingress policy see on the way to one backend.
+    /// `seen` returns what egress and ingress policy see on the path to one backend.
     fn to_backends(
         &self,
         Served { through, frontend }: &Served,
@@ -222,15 +223,15 @@ impl Network {
         backends.iter().map(path).collect()
     }
 
-    /// Makes the datapath's lookups on one node, for its own clients or for those from `outside` it.
+    /// Mirrors one node's Service lookup, for its own clients or for those from `outside` it.
     fn served(
         &self,
         node: &str,
         exact: FrontendKey,
-        holder: Option<&str>,
+        owner: Option<&str>,
         outside: bool,
     ) -> Result<Option<Served>, NoPath> {
-        let table = self.table_of(node, holder);
+        let table = self.table_of(node, owner);
         let others = if outside { Clients::Inside } else { Clients::Outside };
         let look_up = |key: FrontendKey| {
             let frontend = table.frontends(&[key].into()).find_map(|(_, frontend)| frontend)?;
@@ -239,18 +240,18 @@ impl Network {
                 .then(|| Served { through: service.unwrap_or(Through::HostPort), frontend })
         };
         let node_port = FrontendKey { address: Family::of(exact.address).unspecified(), ..exact };
-        let served = look_up(exact).or_else(|| look_up(node_port).filter(|_| holder == Some(node)));
+        let served = look_up(exact).or_else(|| look_up(node_port).filter(|_| owner == Some(node)));
         match table.service_at(&FrontendKey { port: None, ..exact }) {
             Some((name, _)) if served.is_none() => Err(NoPath::UndefinedPort(name.clone())),
             _ => Ok(served),
         }
     }
 
-    /// The table that this node's agent would program. Of the other nodes only `holder` counts, which has the
-    /// address that is dialled.
-    fn table_of(&self, node: &str, holder: Option<&str>) -> ServiceTable {
+    /// The table that this node's agent would program. The only other node that matters is `owner`, which has the
+    /// dialled address.
+    fn table_of(&self, node: &str, owner: Option<&str>) -> ServiceTable {
         let mut table = ServiceTable::new(Name::new("", node), &self.settings);
-        let nodes = [Some(node), holder].into_iter().flatten();
+        let nodes = [Some(node), owner].into_iter().flatten();
         for (name, node) in nodes.filter_map(|name| self.nodes.get_key_value(&Name::new("", name))) {
             table.apply_node(Change::Applied(name.clone(), node.clone()));
         }

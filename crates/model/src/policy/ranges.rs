@@ -1,4 +1,4 @@
-//! Ranges of addresses and of ports, as the prefixes that a trie holds.
+//! Converts address and port ranges to the prefixes of an LPM trie.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 

@@ -1,10 +1,10 @@
-//! Gathers the rules that apply to each of the node's pods, and spells them out as grants.
+//! Gathers the rules of each local endpoint, and expands them into policy map keys.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use super::id_allocator::IdAllocator;
 use super::identities::{Identities, Identity, PortNames};
-use super::numbers::Numbers;
 use super::store::Policies;
 use super::tables::{PolicyKey, PortPrefix, WILDCARD_IDENTITY};
 use crate::objects::network_policy::{Direction, PeerSelector, Policy, Port};
@@ -17,78 +17,79 @@ pub const MAX_PEER_SELECTORS: usize = 4095;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     TooManyPeerSelectors,
-    /// With the other policies of the same pod, it needs more grants than there is room for.
+    /// Together with its pod's other policies, it needs more entries than the policy map has free.
     TooManyEntries,
 }
 
-/// One of the node's pods, as far as policies can tell it from the others.
+/// All that policy can see of a local endpoint. Endpoints with equal keys get the same rules.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Tenant {
-    Known(Arc<Profile>),
-    /// Any policy of this namespace may isolate it, and none is known to allow it anything.
-    Unknown(Box<str>),
+pub enum EndpointKey {
+    Labelled(Arc<Profile>),
+    /// Its Pod has not arrived yet, so only its namespace is known. Any policy there isolates it, and none allows
+    /// it anything.
+    Pending(Box<str>),
 }
 
-impl Tenant {
+impl EndpointKey {
     fn namespace(&self) -> &str {
         match self {
-            Self::Known(profile) => &profile.namespace,
-            Self::Unknown(namespace) => namespace,
+            Self::Labelled(profile) => &profile.namespace,
+            Self::Pending(namespace) => namespace,
         }
     }
 }
 
-/// A policy, and the tenants that it selects.
+/// A policy, and the local endpoints that it selects.
 pub struct Relevant<'a> {
     pub name: &'a Name,
     pub policy: &'a Policy,
-    tenants: Vec<&'a Tenant>,
+    endpoints: Vec<&'a EndpointKey>,
     pub is_admitted: bool,
 }
 
-/// The policies that select any of `tenants`, and their audiences. The smallest are admitted first, so that a
-/// huge policy harms only its own pods.
+/// The policies that select any of `endpoints`, and their peer selectors. The smallest are admitted first, so that
+/// a huge policy harms only its own pods.
 pub fn relevant<'a>(
     policies: &'a Policies,
-    tenants: impl Iterator<Item = &'a Tenant>,
+    endpoints: impl Iterator<Item = &'a EndpointKey>,
 ) -> (Vec<Relevant<'a>>, HashSet<PeerSelector>) {
-    let mut by_namespace: BTreeMap<&str, HashSet<&Tenant>> = BTreeMap::new();
-    tenants.for_each(|tenant| _ = by_namespace.entry(tenant.namespace()).or_default().insert(tenant));
+    let mut by_namespace: BTreeMap<&str, HashSet<&EndpointKey>> = BTreeMap::new();
+    endpoints.for_each(|endpoint| _ = by_namespace.entry(endpoint.namespace()).or_default().insert(endpoint));
 
     let mut found = Vec::new();
-    for (namespace, tenants) in by_namespace {
+    for (namespace, endpoints) in by_namespace {
         for (name, policy) in policies.of_namespace(namespace) {
-            let is_selected = |tenant: &&Tenant| match tenant {
-                Tenant::Known(profile) => policy.pods.matches(&profile.labels),
-                Tenant::Unknown(_) => true,
+            let is_selected = |endpoint: &&EndpointKey| match endpoint {
+                EndpointKey::Labelled(profile) => policy.pods.matches(&profile.labels),
+                EndpointKey::Pending(_) => true,
             };
-            let tenants: Vec<_> = tenants.iter().copied().filter(is_selected).collect();
-            found.extend((!tenants.is_empty()).then_some(Relevant {
+            let endpoints: Vec<_> = endpoints.iter().copied().filter(is_selected).collect();
+            found.extend((!endpoints.is_empty()).then_some(Relevant {
                 name,
                 policy,
-                tenants,
+                endpoints,
                 is_admitted: true,
             }));
         }
     }
 
-    let audiences_of = |policy: &'a Policy| {
+    let selectors_of = |policy: &'a Policy| {
         let rules = Direction::BOTH.into_iter().filter_map(|direction| policy.rules(direction)).flatten();
         rules.filter_map(|rule| rule.peers.as_ref())
     };
-    found.sort_by_cached_key(|relevant| audiences_of(relevant.policy).count());
-    let mut audiences = HashSet::new();
+    found.sort_by_cached_key(|relevant| selectors_of(relevant.policy).count());
+    let mut selectors = HashSet::new();
     for relevant in &mut found {
-        let new: HashSet<_> = audiences_of(relevant.policy).filter(|new| !audiences.contains(*new)).collect();
-        relevant.is_admitted = audiences.len() + new.len() <= MAX_PEER_SELECTORS;
+        let new: HashSet<_> = selectors_of(relevant.policy).filter(|new| !selectors.contains(*new)).collect();
+        relevant.is_admitted = selectors.len() + new.len() <= MAX_PEER_SELECTORS;
         if relevant.is_admitted {
-            audiences.extend(new.into_iter().cloned());
+            selectors.extend(new.into_iter().cloned());
         }
     }
-    (found, audiences)
+    (found, selectors)
 }
 
-/// The names that must be looked up on the peer.
+/// The named ports of egress rules, which are resolved on the peer.
 pub fn egress_port_names(relevant: &[Relevant]) -> PortNames {
     let rules = relevant.iter().filter_map(|relevant| relevant.policy.egress.as_ref()).flatten();
     let name = |port: &Port| match port {
@@ -98,15 +99,15 @@ pub fn egress_port_names(relevant: &[Relevant]) -> PortNames {
     rules.flat_map(|rule| &rule.ports).filter_map(name).collect()
 }
 
-/// What a pod may do in one direction: ports, by the number of the audience that may use them, or for anyone.
+/// What an endpoint allows in one direction: the ports for each peer selector's ID, or with `None` for any peer.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct RuleSet(BTreeMap<Option<u32>, BTreeSet<Port>>);
 
-/// The rule set of each tenant and direction that is isolated.
+/// The rule set of each endpoint, for each direction in which it is isolated.
 pub fn rule_sets<'a>(
     relevant: &[Relevant<'a>],
-    audiences: &Numbers<PeerSelector>,
-) -> HashMap<(&'a Tenant, Direction), RuleSet> {
+    selectors: &IdAllocator<PeerSelector>,
+) -> HashMap<(&'a EndpointKey, Direction), RuleSet> {
     let mut sets: HashMap<_, RuleSet> = HashMap::new();
     for (relevant, direction) in
         relevant.iter().flat_map(|one| Direction::BOTH.map(|direction| (one, direction)))
@@ -115,15 +116,15 @@ pub fn rule_sets<'a>(
         let admitted = rules.iter().filter(|_| relevant.is_admitted);
         let numbered: Vec<_> = admitted
             .filter_map(|rule| match &rule.peers {
-                Some(peers) => Some((Some(audiences.get(peers)?), &rule.ports)),
+                Some(peers) => Some((Some(selectors.get(peers)?), &rule.ports)),
                 None => Some((None, &rule.ports)),
             })
             .collect();
-        for &tenant in &relevant.tenants {
-            let set = sets.entry((tenant, direction)).or_default();
-            let Tenant::Known(profile) = tenant else { continue };
-            for (audience, ports) in &numbered {
-                let allowed = set.0.entry(*audience).or_default();
+        for &endpoint in &relevant.endpoints {
+            let set = sets.entry((endpoint, direction)).or_default();
+            let EndpointKey::Labelled(profile) = endpoint else { continue };
+            for (selector, ports) in &numbered {
+                let allowed = set.0.entry(*selector).or_default();
                 for port in *ports {
                     match (port, direction) {
                         (Port::Named(..), Direction::Ingress) => {
@@ -145,55 +146,53 @@ fn resolve(wanted: &Port, ports: &[NamedPort]) -> impl Iterator<Item = Port> {
     matching.map(|port| Port::Range(port.protocol, port.number, port.number))
 }
 
-/// Spells out as many rule sets as fit in `capacity`, the smallest first. Also returns those that did not fit.
-pub fn allowed(
-    sets: &Numbers<RuleSet>,
+/// Expands as many rule sets as fit in `capacity`, the smallest first. Also returns those that did not fit.
+pub fn allowed_keys(
+    sets: &IdAllocator<RuleSet>,
     identities: &Identities,
     capacity: usize,
 ) -> (HashMap<PolicyKey, ()>, HashSet<u32>) {
     let mut members: HashMap<Option<u32>, Vec<(&Identity, u32)>> = HashMap::new();
-    for (identity, number) in identities.numbers.iter() {
-        let audiences = identity.audiences.ones().map(|audience| Some(audience as u32));
-        audiences
+    for (identity, id) in identities.ids.iter() {
+        let selectors = identity.selectors.ones().map(|selector| Some(selector as u32));
+        selectors
             .chain([None])
-            .for_each(|audience| members.entry(audience).or_default().push((identity, number)));
+            .for_each(|selector| members.entry(selector).or_default().push((identity, id)));
     }
-    let spell = |set, rule_set| spell_out(set, rule_set, &members);
+    let expand_set = |set, rule_set| expand(set, rule_set, &members);
 
-    let mut sized: Vec<_> = sets
-        .iter()
-        .map(|(set, number)| (spell(set, number).take(capacity + 1).count(), number, set))
-        .collect();
-    sized.sort_unstable_by_key(|(size, number, _)| (*size, *number));
+    let mut sized: Vec<_> =
+        sets.iter().map(|(set, id)| (expand_set(set, id).take(capacity + 1).count(), id, set)).collect();
+    sized.sort_unstable_by_key(|(size, id, _)| (*size, *id));
     let (mut allowed, mut refused) = (HashMap::new(), HashSet::new());
-    for (size, number, set) in sized {
+    for (size, id, set) in sized {
         if allowed.len() + size <= capacity {
-            allowed.extend(spell(set, number).map(|grant| (grant, ())));
+            allowed.extend(expand_set(set, id).map(|grant| (grant, ())));
         } else {
-            refused.insert(number);
+            refused.insert(id);
         }
     }
     (allowed, refused)
 }
 
-fn spell_out<'a>(
+fn expand<'a>(
     set: &'a RuleSet,
     rule_set: u32,
     members: &'a HashMap<Option<u32>, Vec<(&Identity, u32)>>,
 ) -> impl Iterator<Item = PolicyKey> {
-    let each_port = set.0.iter().flat_map(|(audience, ports)| ports.iter().map(move |port| (audience, port)));
-    each_port.flat_map(move |(audience, port)| {
-        let members = members.get(audience).map_or(&[][..], Vec::as_slice);
-        let pairs: Vec<(u32, Port)> = match (port, audience) {
+    let each_port = set.0.iter().flat_map(|(selector, ports)| ports.iter().map(move |port| (selector, port)));
+    each_port.flat_map(move |(selector, port)| {
+        let members = members.get(selector).map_or(&[][..], Vec::as_slice);
+        let pairs: Vec<(u32, Port)> = match (port, selector) {
             (Port::Named(..), _) => (members.iter())
-                .flat_map(|(identity, number)| resolve(port, &identity.ports).map(|port| (*number, port)))
+                .flat_map(|(identity, id)| resolve(port, &identity.ports).map(|port| (*id, port)))
                 .collect(),
-            (_, Some(_)) => members.iter().map(|(_, number)| (*number, port.clone())).collect(),
+            (_, Some(_)) => members.iter().map(|(_, id)| (*id, port.clone())).collect(),
             (_, None) => vec![(WILDCARD_IDENTITY, port.clone())],
         };
-        let allowed =
+        let keys =
             move |(identity, port)| prefixes(&port).map(move |ports| PolicyKey { rule_set, identity, ports });
-        pairs.into_iter().flat_map(allowed)
+        pairs.into_iter().flat_map(keys)
     })
 }
 

@@ -1,4 +1,4 @@
-//! What the compiler makes, and the datapath holds. An entry can only allow, so a missing one denies.
+//! The compiler's output, which the BPF maps mirror. Entries only allow, so a missing one denies.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
@@ -10,14 +10,14 @@ use super::ranges::aligned_blocks;
 use crate::net::Protocol;
 use crate::objects::network_policy::Direction;
 
-/// The identity that every address has besides its own.
+/// Matches every peer, in addition to the peer's own identity.
 pub const WILDCARD_IDENTITY: u32 = 0;
 
 #[derive(Default)]
 pub struct Tables {
-    /// Each address of the node's own pods.
+    /// Each address of a local endpoint.
     pub subjects: Tracked<IpAddr, Subject>,
-    /// The longest match counts. Only a pod's own entry lies inside another, and has all the rights of that.
+    /// Matched by longest prefix. Only a pod's entry nests inside another, and it includes that one's selectors.
     pub identities: Tracked<IpNet, u32>,
     pub allowed: Tracked<PolicyKey, ()>,
 }
@@ -29,6 +29,7 @@ pub struct Subject {
     pub egress: Option<u32>,
 }
 
+/// Allows the peers of one identity to use some ports, for the endpoints that have this rule set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PolicyKey {
     pub rule_set: u32,
@@ -52,7 +53,7 @@ impl PortPrefix {
 }
 
 impl Tables {
-    /// Makes the lookups that the datapath makes, for the pod at `subject`.
+    /// Mirrors the datapath's lookups, for the local endpoint at `subject`.
     pub fn allow(&self, subject: IpAddr, direction: Direction, peer: IpAddr, port: (u16, Protocol)) -> bool {
         let Some(subject) = self.subjects.get(&subject) else { return false };
         let rule_set = match direction {

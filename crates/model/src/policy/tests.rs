@@ -55,12 +55,12 @@ impl Node {
         self.ipcache.apply_pod(Change::Applied(name(number), pod));
     }
 
-    fn guard(&mut self, policy: &str, of_app: &str, rules: Vec<Rule>) {
+    fn add_policy(&mut self, policy: &str, of_app: &str, rules: Vec<Rule>) {
         let spec = Policy { pods: app(of_app), ingress: Some(rules), ..Policy::default() };
         self.policies.apply(Change::Applied(name(policy), spec));
     }
 
-    /// Returns how many entries of subjects, identities and grants changed.
+    /// Returns how many entries of subjects, identities and allowed keys changed.
     fn compile(&mut self) -> [usize; 3] {
         let local = self.local.iter().map(|(name, address)| LocalEndpoint {
             name,
@@ -74,7 +74,7 @@ impl Node {
         [subjects.changes().len(), identities.changes().len(), allowed.changes().len()]
     }
 
-    fn admits(&self, to: u32, from: u32) -> bool {
+    fn allows(&self, to: u32, from: u32) -> bool {
         self.compiler.tables.allow(address(to), Direction::Ingress, address(from), (80, Tcp))
     }
 
@@ -89,14 +89,29 @@ fn a_change_writes_only_what_it_changes() {
     (100..1100).for_each(|number| node.add_pod(number, "web"));
     assert_eq!(node.compile(), [2, 0, 0]);
 
-    node.guard("db", "db", vec![from_app("web", vec![Port::Range(Tcp, 80, 80)])]);
+    node.add_policy("db", "db", vec![from_app("web", vec![Port::Range(Tcp, 80, 80)])]);
     assert_eq!(node.compile(), [1, 1000, 1]);
     node.add_pod(2000, "web");
     assert_eq!(node.compile(), [0, 1, 0]);
     node.add_pod(2001, "batch");
-    node.guard("elsewhere", "web", vec![from_app("batch", vec![Port::Any])]);
+    node.add_policy("elsewhere", "web", vec![from_app("batch", vec![Port::Any])]);
     assert_eq!(node.compile(), [0, 0, 0]);
-    assert_eq!([node.admits(0, 2000), node.admits(0, 2001), node.admits(1, 2001)], [true, false, true]);
+    assert_eq!([node.allows(0, 2000), node.allows(0, 2001), node.allows(1, 2001)], [true, false, true]);
+}
+
+#[test]
+fn local_endpoints_are_recompiled_when_they_change_and_not_when_reordered() {
+    let mut node = Node::new(100);
+    node.add_policy("db", "db", Vec::new());
+    node.compile();
+    node.local.reverse();
+    assert_eq!(node.compile(), [0, 0, 0]);
+
+    node.add_pod(1, "db");
+    assert_eq!((node.compile(), node.allows(1, 0)), ([1, 0, 0], false));
+    node.local.remove(0);
+    assert_eq!(node.compile(), [1, 0, 0]);
+    assert_eq!(node.compiler.tables.subjects.get(&address(1)), None);
 }
 
 #[test]
@@ -106,32 +121,32 @@ fn a_pod_whose_labels_are_unknown_is_cut_off_only_where_policies_exist() {
     // Its Pod is that of another pod with the same name.
     node.ipcache.apply_pod(Change::Applied(name(1), Pod { uid: "second".into(), ..Pod::default() }));
     node.compile();
-    assert_eq!([node.admits(1, 0), node.admits(2, 0)], [true, true]);
+    assert_eq!([node.allows(1, 0), node.allows(2, 0)], [true, true]);
 
-    node.guard("db", "db", vec![Rule { peers: None, ports: vec![Port::Any] }]);
+    node.add_policy("db", "db", vec![Rule { peers: None, ports: vec![Port::Any] }]);
     node.compile();
-    assert_eq!([node.admits(0, 2), node.admits(1, 0), node.admits(2, 0)], [true, false, false]);
+    assert_eq!([node.allows(0, 2), node.allows(1, 0), node.allows(2, 0)], [true, false, false]);
 }
 
 #[test]
-fn a_policy_past_a_limit_denies_and_spares_the_others() {
+fn a_policy_over_a_limit_denies_without_affecting_others() {
     let mut node = Node::new(100);
-    node.guard("modest", "cache", vec![from_app("db", vec![Port::Any])]);
+    node.add_policy("modest", "cache", vec![from_app("db", vec![Port::Any])]);
     let many_ports = (0..100).map(|step| Port::Range(Tcp, 80 + 2 * step, 80 + 2 * step)).collect();
-    node.guard("huge", "db", vec![from_app("cache", many_ports)]);
+    node.add_policy("huge", "db", vec![from_app("cache", many_ports)]);
     node.compile();
     assert_eq!(node.refused(), [("shop/huge".into(), Refusal::TooManyEntries)]);
-    assert_eq!([node.admits(0, 1), node.admits(1, 0)], [false, true]);
+    assert_eq!([node.allows(0, 1), node.allows(1, 0)], [false, true]);
 
     let many_apps = (1..MAX_PEER_SELECTORS).map(|app| from_app(app, vec![Port::Any]));
     let mut rules: Vec<_> = many_apps.chain([from_app("cache", vec![Port::Any])]).collect();
-    node.guard("huge", "db", rules.clone());
+    node.add_policy("huge", "db", rules.clone());
     node.compile();
     assert_eq!(node.refused(), [("shop/huge".into(), Refusal::TooManyPeerSelectors)]);
-    assert_eq!([node.admits(0, 1), node.admits(1, 0)], [false, true]);
+    assert_eq!([node.allows(0, 1), node.allows(1, 0)], [false, true]);
 
     rules.remove(0);
-    node.guard("huge", "db", rules);
+    node.add_policy("huge", "db", rules);
     node.compile();
-    assert_eq!((node.refused(), node.admits(0, 1)), (Vec::new(), true));
+    assert_eq!((node.refused(), node.allows(0, 1)), (Vec::new(), true));
 }

@@ -1,4 +1,4 @@
-//! Says whether one connection is allowed and why, by compiling the policies as the pods' nodes would.
+//! Evaluates one connection and names the deciding rules, by compiling the policies as the pods' nodes would.
 
 use std::net::IpAddr;
 use std::slice;
@@ -12,7 +12,7 @@ use crate::objects::network_policy::{Direction, Peer, Policy, Rule};
 use crate::objects::{Change, Name};
 use crate::settings::Capacities;
 
-/// One end of a connection. A pod that is only a manifest has no address, and an outsider is no pod.
+/// One end of a connection. A pod that is only a manifest has no address, and an outside host has no pod.
 #[derive(Clone, Copy)]
 pub struct End<'a> {
     pub pod: Option<&'a Name>,
@@ -31,10 +31,10 @@ pub struct Query<'a> {
     pub port: (u16, Protocol),
 }
 
-/// A policy, and a place in its list of rules, from 0.
+/// A policy, and a zero-based index into its rules.
 pub type RuleName = (Name, usize);
 
-/// What the policies of one end say.
+/// The result of one end's policies.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Evaluation {
     pub allowed: bool,
@@ -45,7 +45,7 @@ pub struct Evaluation {
 }
 
 impl Path {
-    /// What the client's policies say: of the first destination that they deny, or else of the last.
+    /// Evaluates the client's policies. Returns the first destination that they deny, or else the last.
     pub fn egress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Evaluation {
         let mut evaluation = Evaluation::default();
         for (to, port) in &self.egress {
@@ -59,7 +59,7 @@ impl Path {
         evaluation
     }
 
-    /// What the server's policies say of the source that they see.
+    /// Evaluates the server's policies, for the source address that the server sees.
     pub fn ingress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Evaluation {
         let ask = |from| {
             let query = Query { from, to: (&self.server).into(), port: self.port };
@@ -81,7 +81,7 @@ impl Path {
         evaluation
     }
 
-    /// No policy keeps a pod from itself. Two ends of one workload without addresses are two of its replicas.
+    /// A pod may always reach itself. Two ends of one workload without addresses count as different replicas.
     pub fn is_to_itself(&self, client: &Party) -> bool {
         let stays = matches!(self.source, Source::Client | Source::Hairpin { .. });
         stays && client.address.is_some() && client.address == self.server.address
@@ -99,7 +99,7 @@ impl Evaluation {
 }
 
 impl Query<'_> {
-    /// `Egress` asks the client's policies, and `Ingress` the server's.
+    /// `Egress` evaluates the client's policies, and `Ingress` the server's.
     pub fn evaluate(&self, direction: Direction, policies: &Policies, ipcache: &IpCache) -> Evaluation {
         let (subject, peer) = match direction {
             Direction::Egress => (self.from, self.to),
@@ -109,8 +109,8 @@ impl Query<'_> {
             return Evaluation { allowed: true, ..Evaluation::default() };
         };
         let family = subject.address.or(peer.address).map_or(Family::V4, Family::of);
-        let [subject_address, peer_address] =
-            [(subject, 1), (peer, 2)].map(|(end, number)| end.address.unwrap_or(stand_in(family, number)));
+        let [subject_address, peer_address] = [(subject, 1), (peer, 2)]
+            .map(|(end, number)| end.address.unwrap_or(placeholder_address(family, number)));
         let local = [(subject.pod, &subject_address), (peer.pod, &peer_address)].map(|(name, address)| {
             Some(LocalEndpoint { name: name?, uid: None, addresses: slice::from_ref(address) })
         });
@@ -128,13 +128,14 @@ impl Query<'_> {
         let mut evaluation = Evaluation::default();
         for (name, policy) in policies.isolating(&cached.pod.profile, direction) {
             evaluation.isolated_by.push(name.clone());
-            for (place, rule) in policy.rules(direction).into_iter().flatten().enumerate() {
-                let assuming =
-                    |inside| if peer.address.is_some() { rule.clone() } else { decided(rule, inside) };
+            for (index, rule) in policy.rules(direction).into_iter().flatten().enumerate() {
+                let assuming = |inside| {
+                    if peer.address.is_some() { rule.clone() } else { assume_ip_blocks(rule, inside) }
+                };
                 if allow(assuming(false)) {
-                    evaluation.allowed_by.push((name.clone(), place));
+                    evaluation.allowed_by.push((name.clone(), index));
                 } else if peer.address.is_none() && allow(assuming(true)) {
-                    evaluation.undecided.push((name.clone(), place));
+                    evaluation.undecided.push((name.clone(), index));
                 }
             }
         }
@@ -143,16 +144,17 @@ impl Query<'_> {
     }
 }
 
-/// Any address will do, once no block depends on it.
-fn stand_in(family: Family, number: u8) -> IpAddr {
+/// Any address will do once [`assume_ip_blocks`] has removed the rule's dependence on it.
+fn placeholder_address(family: Family, number: u8) -> IpAddr {
     match family {
         Family::V4 => [192, 0, 2, number].into(),
         Family::V6 => [0x2001, 0xdb8, 0, 0, 0, 0, 0, number.into()].into(),
     }
 }
 
-/// The rule as it is for a peer that is `inside` each block that leaves any doubt, or outside of them all.
-fn decided(rule: &Rule, inside: bool) -> Rule {
+/// Rewrites a rule for a peer of unknown address, assuming that it is `inside` every `ipBlock`, or outside all but
+/// those of a whole family.
+fn assume_ip_blocks(rule: &Rule, inside: bool) -> Rule {
     let decide = |peer: &Peer| match peer {
         Peer::Block { range, except } if range.prefix_len() > 0 || !except.is_empty() => {
             inside.then(|| Peer::Block { range: Family::of(range.addr()).everything(), except: Vec::new() })

@@ -1,7 +1,7 @@
 //! Which addresses and ports a Service or a pod may claim.
 //!
-//! Users write `externalIPs`, `hostIP`, `hostPort` and `nodePort` as they like, and the API server does not
-//! compare a LoadBalancer's status with anything. None of these may take what is someone else's (CVE-2020-8554).
+//! Users choose `externalIPs`, `hostIP`, `hostPort` and `nodePort` freely, and the API server does not validate a
+//! LoadBalancer's status. None of these may intercept traffic that is meant for something else (CVE-2020-8554).
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::Hash;
@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 
 use super::frontends::{FrontendKey, Rank};
-use super::objection::Objection;
+use super::refusal::Refusal;
 use crate::net::{Protocol, Span, is_routable};
 use crate::objects::{Name, Node, Service};
 use crate::settings::Settings;
@@ -21,7 +21,7 @@ const KUBELET: &str = "the kubelet";
 
 /// TCP ports that are reserved on every node, whatever the cluster says about itself.
 const WELL_KNOWN_PORTS: [(&[u16], &str); 5] = [
-    // Then the local balancers of k3s and Talos, and RKE2's supervisor.
+    // 6444 and 7445 are the local load balancers of k3s and Talos, and 9345 is RKE2's supervisor.
     (&[6443, 6444, 7445, 9345], API_SERVER),
     (&[10248, 10250, 10255], KUBELET),
     (&[2379, 2380, 2381, 2382], "etcd"),
@@ -39,7 +39,7 @@ const METADATA: [IpAddr; 6] = [
     IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)),
 ];
 
-/// What a verdict depends on. Claims are indexed by these, so a change is followed only by those it concerns.
+/// An input of admission. Claims are indexed by topic, so that a change re-evaluates only those that depend on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Topic {
     Address(IpAddr),
@@ -75,7 +75,8 @@ pub(super) struct Admission {
     pod_cidrs: Multiset<IpNet>,
     cluster_ips: Multiset<IpAddr>,
     node_ports: Multiset<(u16, Protocol)>,
-    /// These two never shrink: an API server that shuts down unlists itself, and needs its port to come back.
+    /// These two never shrink: an API server that shuts down leaves its EndpointSlice, but needs its port to
+    /// restart.
     api_servers: BTreeSet<SocketAddr>,
     vips: BTreeSet<IpAddr>,
 
@@ -86,7 +87,7 @@ impl Admission {
     pub fn new(me: Name, settings: &Settings) -> Self {
         let well_known = WELL_KNOWN_PORTS
             .into_iter()
-            .flat_map(|(ports, holder)| ports.iter().map(move |port| ((*port, Protocol::Tcp), holder)));
+            .flat_map(|(ports, component)| ports.iter().map(move |port| ((*port, Protocol::Tcp), component)));
         let own = [
             (settings.tunnel_port, Protocol::Udp),
             (settings.encryption.port, Protocol::Udp),
@@ -107,53 +108,54 @@ impl Admission {
     }
 
     /// `service` is the one that claims, if it is no pod.
-    pub fn judge(&self, key: FrontendKey, rank: Rank, service: Option<&Service>) -> Result<(), Objection> {
+    pub fn evaluate(&self, key: FrontendKey, rank: Rank, service: Option<&Service>) -> Result<(), Refusal> {
         let (address, Some(port)) = (key.address, key.port) else { return Ok(()) };
         let is_local = match rank {
             Rank::ClusterIp => return Ok(()),
             Rank::NodePort => true,
             Rank::HostPort if address.is_unspecified() || address.is_loopback() => true,
-            Rank::HostPort if !self.local.contains(&address) => return Err(Objection::ForeignHostIp),
+            Rank::HostPort if !self.local.contains(&address) => return Err(Refusal::ForeignHostIp),
             Rank::LoadBalancer | Rank::ExternalIp if !is_routable(address) || METADATA.contains(&address) => {
-                return Err(Objection::SpecialAddress);
+                return Err(Refusal::SpecialAddress);
             }
             _ => self.local.contains(&address),
         };
-        let is_a_nodes = is_local || self.nodes_by_address.contains_key(&address);
+        let is_node_address = is_local || self.nodes_by_address.contains_key(&address);
 
         if self.cluster_ips.contains(&address) {
-            return Err(Objection::ClusterIp);
+            return Err(Refusal::ClusterIp);
         }
-        if !is_a_nodes && self.is_in_a_pod_cidr(address) {
-            return Err(Objection::PodAddress);
+        if !is_node_address && self.is_in_a_pod_cidr(address) {
+            return Err(Refusal::PodAddress);
         }
-        if let Some(holder) = self.holder_of(address, port, is_local) {
-            return Err(Objection::ReservedPort(holder));
+        if let Some(component) = self.reserved_for(address, port, is_local) {
+            return Err(Refusal::ReservedPort(component));
         }
         let is_own_node_port = || service.is_some_and(|service| node_ports(service).any(|own| own == port));
-        if is_a_nodes && rank != Rank::NodePort && self.node_ports.contains(&port) && !is_own_node_port() {
-            return Err(Objection::NodePort);
+        if is_node_address && rank != Rank::NodePort && self.node_ports.contains(&port) && !is_own_node_port()
+        {
+            return Err(Refusal::NodePort);
         }
-        if rank == Rank::ExternalIp { self.judge_external_ip(address, is_a_nodes) } else { Ok(()) }
+        if rank == Rank::ExternalIp { self.evaluate_external_ip(address, is_node_address) } else { Ok(()) }
     }
 
-    /// Pods and nodes may be redirected only from addresses that are the cluster's. A packet from the network
-    /// was routed here on purpose, so it is served unless `allowedCIDRs` lists other addresses.
-    fn judge_external_ip(&self, address: IpAddr, is_a_nodes: bool) -> Result<(), Objection> {
+    /// Traffic from pods and nodes is translated only for addresses that belong to the cluster. A packet from the
+    /// network was routed here on purpose, so it is served unless `allowedCIDRs` is set and excludes the address.
+    fn evaluate_external_ip(&self, address: IpAddr, is_node_address: bool) -> Result<(), Refusal> {
         let is_listed = self.allowed.iter().any(|range| range.contains(&address));
-        let inside = is_listed || is_a_nodes || self.pools.iter().any(|pool| pool.contains(address));
+        let inside = is_listed || is_node_address || self.pools.iter().any(|pool| pool.contains(address));
         let outside = is_listed || self.allowed.is_empty();
         match (inside, outside) {
             (true, true) => Ok(()),
-            (true, false) => Err(Objection::NotAllowedOutside),
-            (false, true) => Err(Objection::NotAllowedInside),
-            (false, false) => Err(Objection::NotAllowed),
+            (true, false) => Err(Refusal::NotAllowedOutside),
+            (false, true) => Err(Refusal::NotAllowedInside),
+            (false, false) => Err(Refusal::NotAllowed),
         }
     }
 
-    /// For whom a port is reserved. One that the cluster has told us of is reserved only where it is used: an
-    /// API server on 443 must not keep an ingress controller from that port on the workers.
-    fn holder_of(&self, address: IpAddr, port: (u16, Protocol), is_local: bool) -> Option<&'static str> {
+    /// The component that a port is reserved for. A port learnt from the cluster is reserved only where it is used,
+    /// so that an API server on 443 leaves that port to an ingress controller on the workers.
+    fn reserved_for(&self, address: IpAddr, port: (u16, Protocol), is_local: bool) -> Option<&'static str> {
         let names = self.nodes_by_address.get(&address).into_iter().flatten();
         let nodes: Vec<_> =
             names.chain(is_local.then_some(&self.me)).filter_map(|name| self.nodes.get(name)).collect();
@@ -169,8 +171,8 @@ impl Admission {
         let is_port = |number| (number, Protocol::Tcp) == port;
 
         let is_ours = is_local || is_vip || !nodes.is_empty() || api_ports.clone().next().is_some();
-        if let Some(holder) = self.reserved_ports.get(&port).filter(|_| is_ours) {
-            Some(holder)
+        if let Some(component) = self.reserved_ports.get(&port).filter(|_| is_ours) {
+            Some(component)
         } else if api_ports.any(is_port) {
             Some(API_SERVER)
         } else {
@@ -183,7 +185,7 @@ impl Admission {
             .any(|range| self.pod_cidrs.contains(&range))
     }
 
-    /// The topics on which verdicts may have changed since the last call.
+    /// The topics that have changed since the last call.
     pub fn take_stale(&mut self) -> HashSet<RangeInclusive<Topic>> {
         std::mem::take(&mut self.stale)
     }
@@ -219,14 +221,14 @@ impl Admission {
     }
 
     fn count_node(&mut self, name: &Name, node: &NodeFacts, step: isize) {
-        node.addresses.iter().for_each(|address| self.touch(Topic::Address(*address)));
+        node.addresses.iter().for_each(|address| self.mark_changed(Topic::Address(*address)));
         for range in &node.pod_cidrs {
             self.pod_cidrs.count(*range, step);
             self.stale.insert(Topic::Address(range.network())..=Topic::Address(range.broadcast()));
         }
         if *name == self.me {
-            node.kubelet_port.into_iter().for_each(|port| self.touch(Topic::Port(port)));
-            self.touch_api_ports();
+            node.kubelet_port.into_iter().for_each(|port| self.mark_changed(Topic::Port(port)));
+            self.mark_api_ports_changed();
         }
     }
 
@@ -234,11 +236,11 @@ impl Admission {
         for (service, step) in old.map(|old| (old, -1)).into_iter().chain(new.map(|new| (new, 1))) {
             for address in &service.cluster_ips {
                 self.cluster_ips.count(*address, step);
-                self.touch(Topic::Address(*address));
+                self.mark_changed(Topic::Address(*address));
             }
             for port in node_ports(service) {
                 self.node_ports.count(port, step);
-                self.touch(Topic::Port(port.0));
+                self.mark_changed(Topic::Port(port.0));
             }
         }
     }
@@ -247,30 +249,30 @@ impl Admission {
         let old = std::mem::replace(&mut self.local, local);
         let changed = &old ^ &self.local;
         if self.api_servers.iter().any(|server| changed.contains(&server.ip())) {
-            self.touch_api_ports();
+            self.mark_api_ports_changed();
         }
-        changed.into_iter().for_each(|address| self.touch(Topic::Address(address)));
+        changed.into_iter().for_each(|address| self.mark_changed(Topic::Address(address)));
     }
 
     pub fn add_api_server(&mut self, server: SocketAddr) {
         if self.api_servers.insert(server) {
-            self.touch(Topic::Address(server.ip()));
-            self.touch(Topic::Port(server.port()));
+            self.mark_changed(Topic::Address(server.ip()));
+            self.mark_changed(Topic::Port(server.port()));
         }
     }
 
     pub fn add_vip(&mut self, address: IpAddr) {
         if self.vips.insert(address) {
-            self.touch(Topic::Address(address));
+            self.mark_changed(Topic::Address(address));
         }
     }
 
-    fn touch_api_ports(&mut self) {
+    fn mark_api_ports_changed(&mut self) {
         let ports = self.api_servers.iter().map(|server| Topic::Port(server.port()));
         self.stale.extend(ports.map(|port| port..=port));
     }
 
-    fn touch(&mut self, topic: Topic) {
+    fn mark_changed(&mut self, topic: Topic) {
         self.stale.insert(topic..=topic);
     }
 }
@@ -281,7 +283,7 @@ fn node_ports(service: &Service) -> impl Iterator<Item = (u16, Protocol)> {
     served.chain(service.health_check_port.map(|port| (port, Protocol::Tcp)))
 }
 
-/// Two objects can list the same thing, if only while one replaces the other.
+/// Counts references, since two objects can list the same value while one replaces the other.
 struct Multiset<T>(HashMap<T, isize>);
 
 impl<T> Default for Multiset<T> {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use crate::net::Family;
 use crate::objects::{Endpoint, EndpointSlice, ServicePort, TrafficPolicy};
 
-/// Where the choosing node stands.
+/// This node's name and zone, for traffic policies and topology hints.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topology {
     pub node: Box<str>,
@@ -68,7 +68,7 @@ impl<'a> Candidates<'a> {
         self.select(|endpoint| allowed(endpoint) && endpoint.serving && endpoint.terminating)
     }
 
-    /// Hints count only if every ready endpoint has them; otherwise the controller is midway.
+    /// Hints apply only if every ready endpoint has them. Otherwise the controller is still updating them.
     fn hinted(&self, topology: &Topology) -> Vec<SocketAddr> {
         let ready = || self.0.iter().map(|(endpoint, _)| endpoint).filter(|endpoint| endpoint.ready);
         let by_node = ready().all(|endpoint| !endpoint.hinted_nodes.is_empty())
@@ -82,8 +82,8 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    fn select(&self, wanted: impl Fn(&Endpoint) -> bool) -> Vec<SocketAddr> {
-        let matching = self.0.iter().filter(|(endpoint, _)| wanted(endpoint));
+    fn select(&self, requested: impl Fn(&Endpoint) -> bool) -> Vec<SocketAddr> {
+        let matching = self.0.iter().filter(|(endpoint, _)| requested(endpoint));
         let mut chosen: Vec<_> =
             matching.map(|(endpoint, port)| SocketAddr::new(endpoint.address, *port)).collect();
         chosen.sort_unstable();

@@ -29,21 +29,21 @@ impl fmt::Display for FrontendKey {
 }
 
 impl FrontendKey {
-    /// Whether the datapath asks if an earlier choice of backend still stands, for which it needs `members`.
+    /// Whether the datapath checks that a backend it picked earlier still exists, which needs the `members` map.
     pub fn has_members(&self, has_affinity: bool) -> bool {
         has_affinity || matches!(self.port, Some((_, Protocol::Udp)))
     }
 }
 
-/// Whose packets a frontend translates. The others' pass as if it were not there.
+/// Which clients a frontend translates. Packets from other clients pass untranslated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Clients {
     #[default]
     All,
-    /// This node's pods and sockets.
+    /// This node's pods and host sockets.
     Inside,
-    /// Whoever sends the node a packet from the network.
+    /// Clients whose packets arrive from the network.
     Outside,
 }
 
@@ -51,7 +51,7 @@ pub enum Clients {
 pub struct Frontend {
     pub clients: Clients,
     pub backends: Vec<SocketAddr>,
-    /// For clients beyond this node, if they get other backends than its pods and sockets do.
+    /// The backends for outside clients, if they differ, as with `externalTrafficPolicy: Local`.
     pub outside_backends: Option<Vec<SocketAddr>>,
     pub affinity_seconds: Option<u32>,
     /// `None` admits everyone.
@@ -68,7 +68,7 @@ pub struct HostPort {
     pub protocol: Protocol,
 }
 
-/// Settles two claims to one frontend: what the API server allocated beats what a user typed.
+/// A frontend's type, in order of precedence: what the API server allocated beats what a user chose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rank {
     ClusterIp,
@@ -78,7 +78,7 @@ pub(super) enum Rank {
     ExternalIp,
 }
 
-/// A frontend before it is cut to fit. Its lists are shared, since one Service can have very many addresses.
+/// A frontend before admission and quotas. Its lists are shared, since one Service can have very many addresses.
 #[derive(Clone)]
 pub(super) struct Claim {
     pub key: FrontendKey,
@@ -115,8 +115,8 @@ pub(super) fn count_of_service(service: &Service) -> usize {
     service.cluster_ips.iter().map(of_family).sum()
 }
 
-/// The first `limit` claims, in the order of their ranks. Makes no others, since ports times addresses can be
-/// more than memory holds.
+/// The first `limit` claims, in order of rank. The rest are never built, since ports times addresses can exceed
+/// memory.
 pub(super) fn of_service(
     service: &Service,
     slices: &[&EndpointSlice],
@@ -146,7 +146,8 @@ pub(super) fn of_service(
     claims.chain(external_ips).take(limit).collect()
 }
 
-/// No frontend, but the agent would listen there, and could do so while the port's real user restarts.
+/// The `healthCheckNodePort` is not a frontend, but needs admission too: the agent could bind a reserved port while
+/// its real user restarts.
 pub(super) fn health_check_key(service: &Service) -> Option<FrontendKey> {
     let port = service.health_check_port?;
     Some(FrontendKey { address: Family::V4.unspecified(), port: Some((port, Protocol::Tcp)) })
@@ -158,7 +159,7 @@ struct PortClaims<'a> {
     port: &'a ServicePort,
     /// At the ClusterIP.
     internal: Claim,
-    /// The pattern for every other address.
+    /// The template for NodePorts, LoadBalancer IPs and external IPs.
     external: Claim,
 }
 
@@ -184,7 +185,7 @@ impl<'a> PortClaims<'a> {
             family,
             port,
             internal: Claim { backends, ..any.clone() },
-            // The policy is about clients beyond the cluster. Our own pods may use any backend.
+            // `externalTrafficPolicy` applies only to outside clients. Local pods may use any backend.
             external: Claim { outside_backends: local(service.external_policy), ..any },
         }
     }
@@ -199,7 +200,7 @@ impl<'a> PortClaims<'a> {
     }
 }
 
-/// Ranges of one family only leave the other open, as they do under kube-proxy.
+/// If all ranges are of one family, the other family stays open, as under kube-proxy.
 fn source_ranges(service: &Service, family: Family) -> Option<Arc<[IpNet]>> {
     let all = service.source_ranges.as_ref()?;
     let own: Arc<[_]> = all.iter().filter(|range| family.has(range.addr())).map(IpNet::trunc).collect();

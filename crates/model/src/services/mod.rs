@@ -1,22 +1,22 @@
-//! From Services, their slices and pods' host ports to the frontends that a node serves.
+//! Computes a node's frontends and backends from Services, EndpointSlices and pods' host ports.
 //!
-//! An [`Owner`] makes claims (`frontends`). Those that it may have (`admission`) compete for their frontend
-//! (`claimants`), and for room in the maps (`shares`). The `table` repeats this for the owners that a change
-//! concerns.
+//! Each [`Owner`] (a Service or a pod) *claims* addresses and ports (`frontends`). `admission` refuses the reserved
+//! ones, `claims` resolves conflicts between owners, and `quota` cuts what does not fit in the BPF maps. `table`
+//! repeats these steps for only the owners that a change affects.
 
 mod admission;
 mod backends;
-mod claimants;
+mod claims;
 mod frontends;
-mod objection;
 mod owner;
-mod shares;
+mod quota;
+mod refusal;
 mod table;
 
 pub use backends::Topology;
 pub use frontends::{Clients, Frontend, FrontendKey, HostPort};
 pub use owner::Owner;
-pub use shares::Cut;
+pub use quota::Cut;
 pub use table::{Eligible, HealthCheck, ServiceTable};
 
 #[cfg(test)]

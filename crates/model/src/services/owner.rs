@@ -26,9 +26,9 @@ impl Owner {
         if self.veth.is_some() { "Pod" } else { "Service" }
     }
 
-    /// Its namespace. The API's Service is a tenant of its own, which sorts before all others.
-    pub(super) fn tenant(&self) -> &str {
-        if self.veth.is_none() && is_the_api(&self.name) { "" } else { &self.name.namespace }
+    /// The namespace whose quota it uses. The `kubernetes` Service has one to itself, which sorts first.
+    pub(super) fn quota_namespace(&self) -> &str {
+        if self.veth.is_none() && is_kubernetes_service(&self.name) { "" } else { &self.name.namespace }
     }
 }
 
@@ -38,6 +38,6 @@ impl fmt::Display for Owner {
     }
 }
 
-pub(super) fn is_the_api(service: &Name) -> bool {
+pub(super) fn is_kubernetes_service(service: &Name) -> bool {
     (&*service.namespace, &*service.name) == ("default", "kubernetes")
 }

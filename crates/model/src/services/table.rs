@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::admission::{Admission, Topic};
 use super::backends::{Topology, serving_nodes};
-use super::claimants::{Claimants, Judged};
+use super::claims::{ClaimIndex, EvaluatedClaims};
 use super::frontends::{self, Claim, Frontend, FrontendKey, HostPort, Rank};
-use super::owner::{Owner, is_the_api};
-use super::shares::{Cut, Room};
+use super::owner::{Owner, is_kubernetes_service};
+use super::quota::{Cut, Quotas};
 use crate::objects::{Change, EndpointSlice, Name, Node, Service, TrafficPolicy};
 use crate::report::Problem;
 use crate::settings::Settings;
@@ -35,11 +35,11 @@ pub struct ServiceTable {
 
     changed: HashSet<Arc<Owner>>,
     admission: Admission,
-    claimants: Claimants,
-    room: Room,
+    claims: ClaimIndex,
+    quotas: Quotas,
     health_checks: BTreeMap<Name, (u16, usize)>,
     flawed: BTreeSet<Name>,
-    balanced: BTreeMap<Name, Eligible>,
+    announcers: BTreeMap<Name, Eligible>,
 }
 
 impl ServiceTable {
@@ -52,11 +52,11 @@ impl ServiceTable {
             host_ports: HashMap::new(),
             changed: HashSet::new(),
             admission: Admission::new(me.clone(), settings),
-            claimants: Claimants::default(),
-            room: Room::new(&settings.bpf),
+            claims: ClaimIndex::default(),
+            quotas: Quotas::new(&settings.bpf),
             health_checks: BTreeMap::new(),
             flawed: BTreeSet::new(),
-            balanced: BTreeMap::new(),
+            announcers: BTreeMap::new(),
             me,
         }
     }
@@ -99,15 +99,15 @@ impl ServiceTable {
                 if siblings.is_empty() {
                     self.slices_by_service.remove(&old.service);
                 }
-                self.touch(&old.service);
+                self.mark_changed(&old.service);
             }
             if let Some(slice) = slice {
-                if is_the_api(&slice.service) {
+                if is_kubernetes_service(&slice.service) {
                     self.reserve_api_servers(slice.sockets());
                 }
                 let name = Arc::new(name);
                 self.slices_by_service.entry(slice.service.clone()).or_default().push(name.clone());
-                self.touch(&slice.service);
+                self.mark_changed(&slice.service);
                 self.slices.insert(name, Box::new(slice));
             }
         }
@@ -128,61 +128,61 @@ impl ServiceTable {
         self.admission.set_local_addresses(addresses.into_iter().collect());
     }
 
-    /// Keeps these ways to the API server from being claimed, from now on.
+    /// Reserves these API server addresses from now on.
     pub fn reserve_api_servers(&mut self, servers: impl IntoIterator<Item = SocketAddr>) {
         servers.into_iter().for_each(|server| self.admission.add_api_server(server));
     }
 
-    /// Keeps the control plane's ports on these addresses from being claimed, from now on.
+    /// Reserves the control plane's ports on these addresses from now on.
     pub fn reserve_vips(&mut self, vips: impl IntoIterator<Item = IpAddr>) {
         vips.into_iter().for_each(|vip| self.admission.add_vip(vip));
     }
 
-    /// The frontends that may differ since the last call; look them up with [`Self::frontends`]. `None` if no
-    /// Service or pod is concerned.
+    /// The frontends that may have changed since the last call; look them up with [`Self::frontends`]. `None` if no
+    /// Service or pod is affected.
     pub fn take_changes(&mut self) -> Option<HashSet<FrontendKey>> {
         let mut changed = std::mem::take(&mut self.changed);
         let stale = self.admission.take_stale();
-        changed.extend(stale.into_iter().flat_map(|topics| self.claimants.concerned_with(topics)).cloned());
+        changed.extend(stale.into_iter().flat_map(|topics| self.claims.owners_depending_on(topics)).cloned());
         if changed.is_empty() {
             return None;
         }
-        // Frontends are shared out first, which bounds the claims that are ever made.
+        // The frontend quota comes first, since it bounds how many claims are built.
         for owner in &changed {
-            self.room.frontends.want(owner, self.count_claims(owner));
+            self.quotas.frontends.request(owner, self.count_claims(owner));
         }
-        changed.extend(self.room.frontends.settle());
+        changed.extend(self.quotas.frontends.rebalance());
 
         let mut touched = HashSet::new();
         for owner in &changed {
-            let judged = self.judge(owner);
-            touched.extend(self.claimants.keys_of(owner));
-            touched.extend(judged.admitted.iter().map(|claim| claim.key));
-            self.room.want_lists(owner, &judged.admitted);
-            self.claimants.set(owner, judged);
+            let evaluated = self.evaluate(owner);
+            touched.extend(self.claims.keys_of(owner));
+            touched.extend(evaluated.admitted.iter().map(|claim| claim.key));
+            self.quotas.request_lists(owner, &evaluated.admitted);
+            self.claims.set(owner, evaluated);
             if owner.veth.is_none() {
-                self.review(&owner.name);
+                self.update_indexes(&owner.name);
             }
         }
-        for owner in self.room.settle_lists() {
-            touched.extend(self.claimants.keys_of(&owner));
+        for owner in self.quotas.rebalance_lists() {
+            touched.extend(self.claims.keys_of(&owner));
         }
         Some(touched)
     }
 
-    /// What each key should hold, or `None` if nothing claims it. Those that make room for others come first:
-    /// removals, then the owners that are cut. Yields one owner at a time, so that a full sync never holds every
-    /// backend list at once.
+    /// What each key should hold, or `None` if nothing claims it. Changes that free entries come first: removals,
+    /// then the owners that are cut. Yields one owner at a time, so that a full sync never holds every backend list
+    /// at once.
     pub fn frontends(
         &self,
         keys: &HashSet<FrontendKey>,
     ) -> impl Iterator<Item = (FrontendKey, Option<Frontend>)> {
         let unclaimed = keys.iter().filter(|key| !self.serves(key)).map(|key| (*key, None));
-        let winners = keys.iter().filter_map(|key| self.claimants.winner(key));
-        let owners: BTreeSet<_> = winners.map(|owner| (!self.room.is_cut(owner), owner)).collect();
+        let winners = keys.iter().filter_map(|key| self.claims.winner(key));
+        let owners: BTreeSet<_> = winners.map(|owner| (!self.quotas.is_cut(owner), owner)).collect();
         let claimed = owners.into_iter().flat_map(move |(_, owner)| {
-            let frontends = self.room.fit(owner, self.judge(owner).admitted);
-            frontends.filter(move |(key, _)| keys.contains(key) && self.claimants.winner(key) == Some(owner))
+            let frontends = self.quotas.fit(owner, self.evaluate(owner).admitted);
+            frontends.filter(move |(key, _)| keys.contains(key) && self.claims.winner(key) == Some(owner))
         });
         unclaimed.chain(claimed.map(|(key, frontend)| (key, Some(frontend))))
     }
@@ -192,7 +192,7 @@ impl ServiceTable {
     }
 
     pub fn owner_of(&self, key: &FrontendKey) -> Option<&Owner> {
-        self.claimants.winner(key).map(|owner| &**owner)
+        self.claims.winner(key).map(|owner| &**owner)
     }
 
     pub fn service(&self, name: &Name) -> Option<&Service> {
@@ -215,27 +215,28 @@ impl ServiceTable {
         self.health_checks.iter().map(|(name, (port, count))| (*port, check(name, *count))).collect()
     }
 
-    /// The LoadBalancer addresses, each with the nodes that may attract its traffic.
+    /// The LoadBalancer addresses, each with the nodes that may announce it.
     pub fn load_balancers(&self) -> impl Iterator<Item = (IpAddr, &Eligible)> {
         let services =
-            self.balanced.iter().filter_map(|(name, eligible)| Some((self.service(name)?, eligible)));
+            self.announcers.iter().filter_map(|(name, eligible)| Some((self.service(name)?, eligible)));
         services
             .flat_map(|(service, eligible)| service.load_balancer_ips.iter().map(move |ip| (*ip, eligible)))
     }
 
     /// The owners that do not fit in the maps.
     pub fn cuts(&self) -> impl Iterator<Item = Cut<'_>> {
-        self.room.cuts()
+        self.quotas.cuts()
     }
 
-    /// One refused claim each, of at most `limit` owners. Namespaces take turns, so that none hides another's.
+    /// One refused claim for each of at most `limit` owners. Namespaces take turns, so that one cannot fill the
+    /// list.
     pub fn refusals(&self, limit: usize) -> impl Iterator<Item = (&Owner, Problem)> {
         let mut turns = HashMap::<_, usize>::new();
-        let mut all: Vec<_> = self.claimants.objections().collect();
+        let mut all: Vec<_> = self.claims.refusals().collect();
         all.sort_by_cached_key(|(owner, ..)| {
-            *turns.entry(owner.tenant()).and_modify(|turn| *turn += 1).or_default()
+            *turns.entry(owner.quota_namespace()).and_modify(|turn| *turn += 1).or_default()
         });
-        all.into_iter().take(limit).map(|(owner, objection, key)| (owner, objection.explain(owner, key)))
+        all.into_iter().take(limit).map(|(owner, refusal, key)| (owner, refusal.explain(owner, key)))
     }
 
     /// What could not be read, in Services and in their slices.
@@ -253,20 +254,20 @@ impl ServiceTable {
         service.flaws.iter().chain(self.slices_of(name).into_iter().flat_map(|slice| &slice.flaws))
     }
 
-    fn review(&mut self, name: &Name) {
+    fn update_indexes(&mut self, name: &Name) {
         self.flawed.remove(name);
         self.health_checks.remove(name);
-        self.balanced.remove(name);
+        self.announcers.remove(name);
         let Some((_, service)) = self.services.get(name) else { return };
         if self.flaws_of(name, service).next().is_some() {
             self.flawed.insert(name.clone());
         }
         if !service.load_balancer_ips.is_empty() {
             let is_local = service.external_policy == TrafficPolicy::Local;
-            self.balanced.insert(name.clone(), is_local.then(|| serving_nodes(&self.slices_of(name))));
+            self.announcers.insert(name.clone(), is_local.then(|| serving_nodes(&self.slices_of(name))));
         }
         let is_admitted =
-            |key: &FrontendKey| self.admission.judge(*key, Rank::NodePort, Some(service)).is_ok();
+            |key: &FrontendKey| self.admission.evaluate(*key, Rank::NodePort, Some(service)).is_ok();
         if let Some((port, _)) =
             frontends::health_check_key(service).filter(is_admitted).and_then(|key| key.port)
         {
@@ -278,11 +279,11 @@ impl ServiceTable {
         }
     }
 
-    fn touch(&mut self, service: &Name) {
+    fn mark_changed(&mut self, service: &Name) {
         self.changed.extend(self.services.get(service).map(|(owner, _)| owner.clone()));
     }
 
-    /// `None` for a pod, and for a Service that is gone or was made anew.
+    /// `None` for a pod, and for a Service that was deleted or recreated.
     fn service_of(&self, owner: &Owner) -> Option<&Service> {
         self.services.get(&owner.name).filter(|(known, _)| **known == *owner).map(|(_, service)| &**service)
     }
@@ -296,31 +297,31 @@ impl ServiceTable {
         self.service_of(owner).map_or_else(|| self.host_ports_of(owner).len(), frontends::count_of_service)
     }
 
-    fn judge(&self, owner: &Owner) -> Judged {
-        let (service, limit) = (self.service_of(owner), self.room.frontends.limit(owner));
+    fn evaluate(&self, owner: &Owner) -> EvaluatedClaims {
+        let (service, limit) = (self.service_of(owner), self.quotas.frontends.limit(owner));
         let claims = match service {
             Some(service) => {
                 frontends::of_service(service, &self.slices_of(&owner.name), &self.topology, limit)
             }
             None => self.host_ports_of(owner).iter().take(limit).cloned().collect(),
         };
-        let (mut judged, mut seen) = (Judged::default(), HashSet::new());
+        let (mut evaluated, mut seen) = (EvaluatedClaims::default(), HashSet::new());
         for claim in claims.into_iter().filter(|claim| seen.insert(claim.key)) {
-            judged.topics.extend(Topic::of(claim.key, claim.rank));
-            let Err(objection) = self.admission.judge(claim.key, claim.rank, service) else {
-                judged.admitted.push(claim);
+            evaluated.topics.extend(Topic::of(claim.key, claim.rank));
+            let Err(refusal) = self.admission.evaluate(claim.key, claim.rank, service) else {
+                evaluated.admitted.push(claim);
                 continue;
             };
-            judged.objections.insert((objection, claim.key));
-            judged.admitted.extend(objection.leaves().map(|clients| Claim { clients, ..claim }));
+            evaluated.refusals.insert((refusal, claim.key));
+            evaluated.admitted.extend(refusal.still_served().map(|clients| Claim { clients, ..claim }));
         }
         if let Some(key) = service.and_then(frontends::health_check_key) {
-            judged.topics.extend(Topic::of(key, Rank::NodePort));
-            judged
-                .objections
-                .extend(self.admission.judge(key, Rank::NodePort, service).err().map(|it| (it, key)));
+            evaluated.topics.extend(Topic::of(key, Rank::NodePort));
+            evaluated
+                .refusals
+                .extend(self.admission.evaluate(key, Rank::NodePort, service).err().map(|it| (it, key)));
         }
-        judged
+        evaluated
     }
 
     fn slices_of(&self, service: &Name) -> Vec<&EndpointSlice> {

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::policy::{enforce, isolate};
 use super::*;
-use crate::fixture::addresses::Twin;
+use crate::fixture::addresses::InFamily;
 use crate::fixture::bench::Hook::{self, *};
 use crate::fixture::bench::{Bench, on_the_bench};
 use crate::fixture::packet::{ACK, Body, FIN, Packet, RST};
@@ -22,14 +22,14 @@ fn listen(bench: &Bench) -> Events {
 
 /// Sends the packets, and returns each event with its payload.
 fn play(bench: &mut Bench, packets: &[(Hook, &Packet)]) -> Vec<(event, Vec<u8>)> {
-    let (mut events, mut heard) = (listen(bench), Vec::new());
+    let (mut events, mut reported) = (listen(bench), Vec::new());
     packets.iter().for_each(|(hook, packet)| drop(bench.send(*hook, packet)));
-    events.drain(|event, payload| heard.push((*event, payload.to_vec())));
-    heard
+    events.drain(|event, payload| reported.push((*event, payload.to_vec())));
+    reported
 }
 
-fn kinds(heard: &[(event, Vec<u8>)]) -> Vec<event_kind> {
-    heard.iter().map(|(event, _)| event.kind.into()).collect()
+fn kinds(reported: &[(event, Vec<u8>)]) -> Vec<event_kind> {
+    reported.iter().map(|(event, _)| event.kind.into()).collect()
 }
 
 /// Source, destination, and the Service.
@@ -40,13 +40,13 @@ fn ends(event: &event) -> [SocketAddr; 3] {
 }
 
 #[test]
-fn a_connection_starts_is_accepted_and_ends_once_between_its_real_ends() {
+fn start_accept_and_end_are_reported_once_with_the_backends_address() {
     on_the_bench(|bench| {
         bench.serve(Tcp, SERVICE, &[BACKEND]);
         let request = Packet::first(Tcp, CLIENT, SERVICE);
         let reply = request.to(BACKEND).reply();
         let (client, server) = (FromPod(POD), FromPod(NEIGHBOUR));
-        let heard = play(
+        let reported = play(
             bench,
             &[
                 (client, &request),
@@ -58,11 +58,11 @@ fn a_connection_starts_is_accepted_and_ends_once_between_its_real_ends() {
                 (client, &request.with_flags(RST)),
             ],
         );
-        assert_eq!(kinds(&heard), [EVENT_START, EVENT_SIGNAL, EVENT_END]);
+        assert_eq!(kinds(&reported), [EVENT_START, EVENT_SIGNAL, EVENT_END]);
         let twins = |ends: [SocketAddrV4; 3]| ends.map(|end| bench.family.socket(end));
-        assert_eq!((ends(&heard[0].0), heard[0].0.flags), (twins([CLIENT, BACKEND, SERVICE]), 0));
+        assert_eq!((ends(&reported[0].0), reported[0].0.flags), (twins([CLIENT, BACKEND, SERVICE]), 0));
         assert_eq!(
-            (ends(&heard[2].0), heard[2].0.flags.into()),
+            (ends(&reported[2].0), reported[2].0.flags.into()),
             (twins([BACKEND, CLIENT, SERVICE]), EVENT_IS_REPLY)
         );
 
@@ -72,7 +72,7 @@ fn a_connection_starts_is_accepted_and_ends_once_between_its_real_ends() {
 }
 
 #[test]
-fn what_the_kernel_tells_a_link_is_no_flow() {
+fn link_local_multicast_is_not_reported() {
     const IPV6_DESTINATION: usize = 24;
     on_the_bench(|bench| {
         if bench.family == bootlace_model::net::Family::V6 {
@@ -98,10 +98,10 @@ fn a_drop_names_its_reason_and_the_service() {
         for (frontend, destination, reason) in
             [(SERVICE, BACKEND, DROP_POLICY_INGRESS), (empty, empty, DROP_NO_BACKEND)]
         {
-            let heard = play(bench, &[(FromPod(POD), &Packet::first(Tcp, CLIENT, frontend))]);
-            assert_eq!((kinds(&heard), heard[0].0.reason.into()), (vec![EVENT_DROP], reason));
+            let reported = play(bench, &[(FromPod(POD), &Packet::first(Tcp, CLIENT, frontend))]);
+            assert_eq!((kinds(&reported), reported[0].0.reason.into()), (vec![EVENT_DROP], reason));
             assert_eq!(
-                ends(&heard[0].0),
+                ends(&reported[0].0),
                 [CLIENT, destination, frontend].map(|end| bench.family.socket(end))
             );
         }
@@ -114,10 +114,10 @@ fn only_dns_at_the_clients_node_and_the_start_of_http_are_copied() {
         let query = Packet::first(Udp, CLIENT, at(FAR_POD, 53));
         let answer = Packet { payload: 1000, ..query.reply() };
         let served = Packet::first(Udp, at(FAR_POD, 40_000), at(POD, 53));
-        let heard = play(bench, &[(FromPod(POD), &query), (FromUplink, &answer), (FromUplink, &served)]);
-        assert_eq!(kinds(&heard), [EVENT_START, EVENT_PAYLOAD, EVENT_PAYLOAD, EVENT_START]);
-        assert!(query.encode(bench.family).ends_with(&heard[1].1));
-        assert_eq!([heard[1].1.len(), heard[2].1.len()], [query.payload, EVENT_PAYLOAD_LIMIT as usize]);
+        let reported = play(bench, &[(FromPod(POD), &query), (FromUplink, &answer), (FromUplink, &served)]);
+        assert_eq!(kinds(&reported), [EVENT_START, EVENT_PAYLOAD, EVENT_PAYLOAD, EVENT_START]);
+        assert!(query.encode(bench.family).ends_with(&reported[1].1));
+        assert_eq!([reported[1].1.len(), reported[2].1.len()], [query.payload, EVENT_PAYLOAD_LIMIT as usize]);
 
         let segment = Packet::first(Tcp, CLIENT, BACKEND).next();
         for (start, is_copied) in [(b"GET ", true), (b"HTTP", false), (b"\x16\x03\x01\x02", false)] {
@@ -133,14 +133,14 @@ fn only_dns_at_the_clients_node_and_the_start_of_http_are_copied() {
 }
 
 #[test]
-fn a_full_ring_loses_events_and_neither_packets_nor_drops() {
+fn a_full_ring_still_forwards_packets_and_reports_drops() {
     on_the_bench(|bench| {
         let mut events = listen(bench);
         let (lost_before, sent) = (events.lost(), EVENT_RING_SIZE as usize / size_of::<event>() * 2 / 3);
         let ping = Packet::new(CLIENT, at(NEIGHBOUR, 0), Body::Echo { reply: false }).encode(bench.family);
         for _ in 0..sent {
             let outcome = bench.send_bytes(FromPod(POD), &ping).unwrap();
-            assert_eq!(outcome.fate, crate::fixture::bench::Fate::Delivered(NEIGHBOUR));
+            assert_eq!(outcome.verdict, crate::fixture::bench::Verdict::Delivered(NEIGHBOUR));
         }
         bench.send_bytes(FromPod(NEIGHBOUR), &ping).unwrap();
 

@@ -1,11 +1,11 @@
-//! Only a datagram's first fragment has ports, yet all must share one fate.
+//! Only a datagram's first fragment has ports, yet all must get the same verdict.
 
 use bootlace_datapath::bpf::layout::MARK_MASQUERADE;
 use bootlace_model::net::Protocol::Udp;
 
 use super::*;
-use crate::fixture::bench::Fate::*;
 use crate::fixture::bench::Hook::*;
+use crate::fixture::bench::Verdict::*;
 use crate::fixture::bench::on_the_bench;
 use crate::fixture::packet::Packet;
 
@@ -49,9 +49,9 @@ fn interleaved_datagrams_keep_their_own_backends() {
 #[test]
 fn between_pods_the_first_fragment_may_come_last() {
     on_the_bench(|bench| {
-        for (server, fate) in [(BACKEND, Delivered(NEIGHBOUR)), (FAR_BACKEND, Forwarded)] {
+        for (server, verdict) in [(BACKEND, Delivered(NEIGHBOUR)), (FAR_BACKEND, Forwarded)] {
             for piece in Packet::first(Udp, CLIENT, server).fragments().iter().rev() {
-                bench.expect(FromPod(POD), piece, fate, piece);
+                bench.expect(FromPod(POD), piece, verdict, piece);
             }
         }
     });
@@ -64,7 +64,7 @@ fn a_fragment_ahead_of_its_first_reaches_no_backend() {
         bench.serve(Udp, SERVICE, &[BACKEND]);
         let [first, second, third] = Packet::first(Udp, CLIENT, SERVICE).fragments();
         bench.expect(FromPod(POD), &third, Passed(MARK_MASQUERADE), &third);
-        assert_eq!(bench.flow_entries(), 0);
+        assert_eq!(bench.conntrack_entries(), 0);
         for piece in [first, second] {
             bench.expect(FromPod(POD), &piece, Delivered(NEIGHBOUR), &piece.to(BACKEND));
         }

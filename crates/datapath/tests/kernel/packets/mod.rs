@@ -1,16 +1,16 @@
 //! One packet in, one packet out, in both families. Each output is compared in every byte with a packet
 //! built from scratch, which checks its checksums too.
 
+mod address_owners;
+mod bad_packets;
+mod conntrack;
+mod conntrack_quota;
 mod events;
 mod fragments;
-mod guards;
-mod holders;
 mod icmp;
-mod lifetimes;
 pub mod policy;
 mod random_policies;
 mod services;
-mod shares;
 
 use std::net::SocketAddrV4;
 

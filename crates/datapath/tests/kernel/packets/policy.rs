@@ -1,4 +1,4 @@
-//! What policy means beyond one verdict: state, Services, the host, changes and failures.
+//! Policy together with conntrack, Services, host sockets, updates and full maps.
 
 use std::net::Ipv4Addr;
 use std::thread;
@@ -11,15 +11,15 @@ use bootlace_model::net::Protocol::{Tcp, Udp};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::fixture::addresses::{FAR_HOST, Twin, pod, router};
-use crate::fixture::bench::Fate::{self, *};
+use crate::fixture::addresses::{FAR_HOST, InFamily, gateway_ip, pod};
 use crate::fixture::bench::Hook::{self, *};
+use crate::fixture::bench::Verdict::{self, *};
 use crate::fixture::bench::{Bench, on_the_bench};
 use crate::fixture::packet::{ACK, Body, FIN, Packet, SYN};
 use crate::fixture::policy::{Enforcer, pod_object};
 
-pub const NO_INGRESS: Fate = Dropped("policy_ingress");
-pub const NO_EGRESS: Fate = Dropped("policy_egress");
+pub const NO_INGRESS: Verdict = Dropped("policy_ingress");
+pub const NO_EGRESS: Verdict = Dropped("policy_egress");
 const FAR_CLIENT: SocketAddrV4 = at(FAR_POD, 40_000);
 
 /// Each pod has the label `is`, with its IPv4 address.
@@ -48,20 +48,20 @@ pub fn enforce(bench: &Bench, policies: &[Value]) {
 }
 
 #[track_caller]
-fn assert_fates(bench: &mut Bench, rows: &[(Hook, &Packet, Fate)]) {
-    for (row, (hook, packet, fate)) in rows.iter().enumerate() {
-        assert_eq!(bench.send(*hook, packet).fate, *fate, "row {row}: {} {packet:?}", bench.family);
+fn assert_verdicts(bench: &mut Bench, rows: &[(Hook, &Packet, Verdict)]) {
+    for (row, (hook, packet, verdict)) in rows.iter().enumerate() {
+        assert_eq!(bench.send(*hook, packet).verdict, *verdict, "row {row}: {} {packet:?}", bench.family);
     }
 }
 
 #[test]
-fn replies_errors_and_stragglers_follow_their_flow_and_nothing_else_does() {
+fn only_replies_errors_and_late_packets_match_a_connection() {
     on_the_bench(|bench| {
         enforce(bench, &[isolate(POD, json!([]), only("to", FAR_POD))]);
         let request = Packet::first(Tcp, CLIENT, FAR_BACKEND);
         let (reply, error) = (request.reply(), request.too_big_for(OUTSIDER));
         let ping = Packet::new(FAR_BACKEND, CLIENT, Body::Echo { reply: false });
-        assert_fates(
+        assert_verdicts(
             bench,
             &[
                 (FromUplink, &reply, NO_INGRESS),
@@ -90,20 +90,20 @@ fn fragments_share_their_datagrams_verdict_in_any_order() {
         let request = Packet::first(Udp, FAR_CLIENT, BACKEND);
         for order in [[0, 1, 2], [2, 1, 0], [1, 0, 2]] {
             let pieces = request.fragments();
-            assert_fates(bench, &order.map(|piece| (FromUplink, &pieces[piece], Delivered(NEIGHBOUR))));
+            assert_verdicts(bench, &order.map(|piece| (FromUplink, &pieces[piece], Delivered(NEIGHBOUR))));
             let pieces = request.reply().fragments();
-            assert_fates(bench, &pieces.each_ref().map(|piece| (FromPod(NEIGHBOUR), piece, Forwarded)));
+            assert_verdicts(bench, &pieces.each_ref().map(|piece| (FromPod(NEIGHBOUR), piece, Forwarded)));
         }
         let pieces = request.to(at(NEIGHBOUR, 53)).fragments();
-        assert_fates(bench, &pieces.each_ref().map(|piece| (FromUplink, piece, NO_INGRESS)));
+        assert_verdicts(bench, &pieces.each_ref().map(|piece| (FromUplink, piece, NO_INGRESS)));
         // A pod's own kernel sends in order, so a fragment without a first is only a way to smuggle data out.
         let [.., last] = Packet::first(Udp, BACKEND, at(FAR_POD, 53)).fragments();
-        assert_fates(bench, &[(FromPod(NEIGHBOUR), &last, NO_EGRESS)]);
+        assert_verdicts(bench, &[(FromPod(NEIGHBOUR), &last, NO_EGRESS)]);
     });
 }
 
 #[test]
-fn a_service_is_judged_on_its_backend_and_the_clients_own_address() {
+fn policy_sees_a_services_backend_and_the_clients_own_address() {
     on_the_bench(|bench| {
         let outsider = json!([{"from": [{"ipBlock": {"cidr": bench.family.subnet(OUTSIDER).trunc()}}]}]);
         for protocol in PROTOCOLS {
@@ -123,7 +123,7 @@ fn a_service_is_judged_on_its_backend_and_the_clients_own_address() {
             let request = |to| Packet::first(protocol, CLIENT, to);
             let from_outside = Packet::first(protocol, OUTSIDE_CLIENT, NODE_PORT);
             let hairpin_reply = Packet::first(protocol, at(CLUSTER_IP, CLIENT.port()), at(POD, 8080)).reply();
-            assert_fates(
+            assert_verdicts(
                 bench,
                 &[
                     (FromPod(POD), &request(SERVICE), Delivered(NEIGHBOUR)),
@@ -135,7 +135,7 @@ fn a_service_is_judged_on_its_backend_and_the_clients_own_address() {
                 ],
             );
             enforce(bench, &[isolate(NEIGHBOUR, outsider.clone(), json!([]))]);
-            assert_fates(bench, &[(FromUplink, &from_outside, Delivered(NEIGHBOUR))]);
+            assert_verdicts(bench, &[(FromUplink, &from_outside, Delivered(NEIGHBOUR))]);
         }
     });
 }
@@ -144,9 +144,9 @@ fn a_service_is_judged_on_its_backend_and_the_clients_own_address() {
 fn the_hosts_sockets_are_exempt_and_its_addresses_are_not() {
     on_the_bench(|bench| {
         enforce(bench, &[isolate(NEIGHBOUR, json!([]), json!([]))]);
-        for (protocol, source) in [(Tcp, router(1)), (Udp, router(1)), (Udp, HOST)] {
+        for (protocol, source) in [(Tcp, gateway_ip(1)), (Udp, gateway_ip(1)), (Udp, HOST)] {
             let request = Packet::first(protocol, at(source, 40_000), BACKEND);
-            assert_fates(
+            assert_verdicts(
                 bench,
                 &[
                     (ForwardedToPod(NEIGHBOUR, 0), &request, NO_INGRESS),
@@ -157,7 +157,7 @@ fn the_hosts_sockets_are_exempt_and_its_addresses_are_not() {
                 ],
             );
         }
-        assert_fates(
+        assert_verdicts(
             bench,
             &[(FromPod(NEIGHBOUR), &Packet::first(Tcp, at(NEIGHBOUR, 40_000), at(HOST, 22)), NO_EGRESS)],
         );
@@ -165,14 +165,14 @@ fn the_hosts_sockets_are_exempt_and_its_addresses_are_not() {
 }
 
 #[test]
-fn what_a_peer_forwards_cannot_reuse_the_flow_of_its_own_socket() {
+fn traffic_forwarded_by_a_peer_cannot_reuse_its_host_sockets_entry() {
     on_the_bench(|bench| {
         let node = json!([{"from": [{"ipBlock": {"cidr": ipnet::IpNet::from(bench.family.ip(FAR_HOST))}}]}]);
         enforce(bench, &[isolate(NEIGHBOUR, node, json!([]))]);
         for protocol in PROTOCOLS {
-            let forwarded = Packet::first(protocol, at(router(2), 40_000), BACKEND);
+            let forwarded = Packet::first(protocol, at(gateway_ip(2), 40_000), BACKEND);
             let own = Packet { ttl: 250, ..forwarded.clone() };
-            assert_fates(
+            assert_verdicts(
                 bench,
                 &[
                     (FromUplink, &own.from(FAR_CLIENT), NO_INGRESS),
@@ -186,30 +186,30 @@ fn what_a_peer_forwards_cannot_reuse_the_flow_of_its_own_socket() {
 }
 
 #[test]
-fn the_stack_is_no_way_around_policy() {
+fn policy_applies_to_packets_from_the_stack() {
     on_the_bench(|bench| {
         enforce(bench, &[isolate(NEIGHBOUR, json!([]), json!([]))]);
         // Admitted for a backend elsewhere, and then redirected by netfilter.
         let request = Packet::first(Udp, OUTSIDE_CLIENT, BACKEND);
-        assert_fates(bench, &[(ForwardedToPod(NEIGHBOUR, MARK_SEEN), &request, NO_INGRESS)]);
+        assert_verdicts(bench, &[(ForwardedToPod(NEIGHBOUR, MARK_SEEN), &request, NO_INGRESS)]);
         if bench.family == Family::V6 {
             let unreadable = Packet { extensions: 5, ..request };
-            assert_fates(bench, &[(ForwardedToPod(NEIGHBOUR, 0), &unreadable, Dropped("malformed"))]);
+            assert_verdicts(bench, &[(ForwardedToPod(NEIGHBOUR, 0), &unreadable, Dropped("malformed"))]);
         }
     });
 }
 
 #[test]
-fn a_change_cuts_open_flows_in_both_directions_and_undoing_it_mends_them() {
+fn a_change_blocks_open_connections_both_ways_and_reverting_it_resumes_them() {
     on_the_bench(|bench| {
         let [stream, datagram] = [Tcp, Udp].map(|protocol| Packet::first(protocol, FAR_CLIENT, BACKEND));
-        assert_fates(
+        assert_verdicts(
             bench,
             &[(FromUplink, &stream, Delivered(NEIGHBOUR)), (FromUplink, &datagram, Delivered(NEIGHBOUR))],
         );
 
         enforce(bench, &[isolate(NEIGHBOUR, json!([]), json!([{"ports": [{"protocol": "TCP"}]}]))]);
-        assert_fates(
+        assert_verdicts(
             bench,
             &[
                 (FromPod(NEIGHBOUR), &stream.next().reply(), NO_INGRESS),
@@ -220,39 +220,39 @@ fn a_change_cuts_open_flows_in_both_directions_and_undoing_it_mends_them() {
         );
 
         enforce(bench, &[isolate(NEIGHBOUR, only("from", FAR_POD), json!([]))]);
-        assert_fates(bench, &[(FromPod(NEIGHBOUR), &stream.next().reply(), Forwarded)]);
+        assert_verdicts(bench, &[(FromPod(NEIGHBOUR), &stream.next().reply(), Forwarded)]);
     });
 }
 
 #[test]
-fn a_connection_that_has_lost_its_entry_goes_on_only_if_either_end_may_open_it() {
+fn a_midstream_connection_must_be_allowed_in_both_directions() {
     on_the_bench(|bench| {
         let request = Packet::first(Tcp, FAR_CLIENT, BACKEND).next();
         let (heartbeat, anyone) = (request.reply(), json!([{}]));
         enforce(bench, &[isolate(NEIGHBOUR, json!([]), anyone.clone())]);
-        assert_fates(
+        assert_verdicts(
             bench,
             &[(FromPod(NEIGHBOUR), &heartbeat, NO_INGRESS), (FromUplink, &request, NO_INGRESS)],
         );
 
-        // Nor does it help to have the server pick it up before the policy comes.
+        // The same holds if the server's packet is picked up before the policy arrives.
         enforce(bench, &[isolate(NEIGHBOUR, only("from", FAR_POD), anyone.clone())]);
-        assert_fates(
+        assert_verdicts(
             bench,
             &[(FromPod(NEIGHBOUR), &heartbeat, Forwarded), (FromUplink, &request, Delivered(NEIGHBOUR))],
         );
         enforce(bench, &[isolate(NEIGHBOUR, json!([]), anyone)]);
-        assert_fates(bench, &[(FromUplink, &request, NO_INGRESS)]);
+        assert_verdicts(bench, &[(FromUplink, &request, NO_INGRESS)]);
     });
 }
 
 #[test]
-fn a_pod_without_an_entry_is_cut_off_and_a_stranger_matches_no_selector() {
+fn a_pod_without_an_entry_is_denied_and_an_unknown_peer_matches_no_selector() {
     on_the_bench(|bench| {
         let any_pod = json!([{"from": [{"namespaceSelector": {}}]}]);
         enforce(bench, &[isolate(NEIGHBOUR, any_pod, json!([]))]);
         let (unlisted, stranger) = (pod(1, 12), at(pod(2, 99), 40_000));
-        assert_fates(
+        assert_verdicts(
             bench,
             &[
                 (FromPod(unlisted), &Packet::first(Tcp, at(unlisted, 40_000), FAR_BACKEND), NO_EGRESS),
@@ -274,17 +274,17 @@ fn audit_mode_counts_each_flow_once_and_lets_it_through() {
         let request = Packet::first(Tcp, FAR_CLIENT, BACKEND);
         for packet in [&request, &request.next()] {
             enforcer.enforce(&shop(&closed)).unwrap();
-            assert_fates(bench, &[(FromUplink, packet, Delivered(NEIGHBOUR))]);
+            assert_verdicts(bench, &[(FromUplink, packet, Delivered(NEIGHBOUR))]);
         }
         assert_eq!(audited(&bench.node.maps), before + 1);
         enforce(bench, &closed);
-        assert_fates(bench, &[(FromUplink, &request.next(), NO_INGRESS)]);
+        assert_verdicts(bench, &[(FromUplink, &request.next(), NO_INGRESS)]);
     });
 }
 
-/// Both sets let one packet through and stop another, by other numbers. Any mixture of them would not.
+/// Both sets allow one packet and deny another, under different IDs. Any mixture of the two would not.
 #[test]
-fn no_packet_meets_half_of_a_change() {
+fn policy_changes_are_atomic() {
     on_the_bench(|bench| {
         let both = |server: Ipv4Addr| json!([only("from", FAR_POD)[0], only("from", server)[0]]);
         let sets = [
@@ -302,8 +302,8 @@ fn no_packet_meets_half_of_a_change() {
             let changes = sets.iter().cycle().take(if is_emulated() { 20 } else { 1000 });
             let writer = scope.spawn(|| changes.for_each(|set| enforcer.enforce(set).unwrap()));
             while !writer.is_finished() {
-                bench.forget_flows();
-                assert_fates(
+                bench.flush_conntrack();
+                assert_verdicts(
                     bench,
                     &[(FromUplink, &allowed, Delivered(NEIGHBOUR)), (FromPod(POD), &denied, NO_INGRESS)],
                 );
@@ -324,7 +324,7 @@ fn a_full_map_denies_and_is_named() {
         let mut enforcer = Enforcer::new(&bench.node);
         let full = Err(WriteError::Full { map: "policy_identities", capacity: 8 });
         assert_eq!(enforcer.enforce(&shop(&[policy])), full);
-        assert_fates(
+        assert_verdicts(
             bench,
             &[
                 (FromUplink, &Packet::first(Tcp, OUTSIDE_CLIENT, BACKEND), NO_INGRESS),
@@ -334,6 +334,9 @@ fn a_full_map_denies_and_is_named() {
 
         let modest = isolate(NEIGHBOUR, only("from", FAR_POD), json!([]));
         assert_eq!(enforcer.enforce(&shop(&[modest])), Ok(()));
-        assert_fates(bench, &[(FromUplink, &Packet::first(Tcp, FAR_CLIENT, BACKEND), Delivered(NEIGHBOUR))]);
+        assert_verdicts(
+            bench,
+            &[(FromUplink, &Packet::first(Tcp, FAR_CLIENT, BACKEND), Delivered(NEIGHBOUR))],
+        );
     });
 }

@@ -9,9 +9,9 @@ use bootlace_model::policy::verdict::{End, Query};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::fixture::addresses::{FAR_HOST, Twin, pod};
-use crate::fixture::bench::Fate::{self, Dropped};
+use crate::fixture::addresses::{FAR_HOST, InFamily, pod};
 use crate::fixture::bench::Hook::{self, ForwardedToPod, FromPod, FromUplink};
+use crate::fixture::bench::Verdict::{self, Dropped};
 use crate::fixture::bench::{Bench, PODS, on_the_bench};
 use crate::fixture::packet::Packet;
 use crate::fixture::policy::{Enforcer, pod_object};
@@ -99,7 +99,8 @@ impl History {
         if self.local.contains(&sender) { FromPod(sender) } else { FromUplink }
     }
 
-    /// Sends one packet with an end on this node. An earlier probe may have left it a flow. Returns the verdict.
+    /// Sends one packet with an end on this node, and returns whether it passed. An earlier probe may have left a
+    /// conntrack entry.
     fn probe(&mut self, bench: &mut Bench, enforcer: &Enforcer) -> &'static str {
         let mut ends = [self.pick(&self.local.clone()), self.pick(&self.all.clone())];
         self.dice.rng.shuffle(&mut ends);
@@ -116,7 +117,7 @@ impl History {
             _ => "allowed",
         };
 
-        let verdict = |fate: Fate| if let Dropped(reason) = fate { reason } else { "allowed" };
+        let name_of = |verdict: Verdict| if let Dropped(reason) = verdict { reason } else { "allowed" };
         let first = Packet::first(protocol, at(ends[0], 40_000), at(ends[1], port));
         // Without its SYN, a connection is picked up only if it could have been opened from either end.
         let needs_syn = protocol != Protocol::Udp
@@ -128,11 +129,11 @@ impl History {
             FromUplink if self.dice.rng.bool() => ForwardedToPod(ends[1], 0),
             direct => direct,
         };
-        let story = || format!("{from} to {to} on {port}/{protocol} in {}", self.describe());
-        assert_eq!(verdict(bench.send(hook, &request).fate), expected, "{}", story());
+        let scenario = || format!("{from} to {to} on {port}/{protocol} in {}", self.describe());
+        assert_eq!(name_of(bench.send(hook, &request).verdict), expected, "{}", scenario());
         if expected == "allowed" {
             let reply = bench.send(self.entrance(ends[1]), &request.reply());
-            assert_eq!(verdict(reply.fate), "allowed", "the reply: {}", story());
+            assert_eq!(name_of(reply.verdict), "allowed", "the reply: {}", scenario());
         }
 
         if from != to && self.dice.rng.u8(..16) == 0 {
@@ -167,7 +168,7 @@ fn thousands_of_policy_sets_get_the_naive_verdicts() {
             if round % 50 == 49 {
                 enforcer = Enforcer::new(&bench.node);
             }
-            // Apart, since the compiler takes a shorter way when no policy has changed.
+            // Separately, since the compiler has a fast path for when no policy has changed.
             for changes_policies in [true, false] {
                 if changes_policies {
                     history.change_policies(round)

@@ -11,9 +11,9 @@ use bootlace_model::net::Protocol::{Sctp, Tcp, Udp};
 use bootlace_model::services::{Clients, Frontend, FrontendKey};
 
 use super::*;
-use crate::fixture::addresses::{FAR_HOST, Twin, pod, router};
-use crate::fixture::bench::Fate::*;
+use crate::fixture::addresses::{FAR_HOST, InFamily, gateway_ip, pod};
 use crate::fixture::bench::Hook::*;
+use crate::fixture::bench::Verdict::*;
 use crate::fixture::bench::{PODS, on_the_bench};
 use crate::fixture::node::backed_by;
 use crate::fixture::packet::{Body, Packet};
@@ -22,7 +22,7 @@ use crate::fixture::packet::{Body, Packet};
 fn requests_reach_the_backend_and_replies_come_from_the_frontend() {
     let (pod, neighbour, masqueraded) = (FromPod(POD), FromPod(NEIGHBOUR), MARK_MASQUERADE | MARK_SEEN);
     let (host_backend, far_host_backend) = (at(HOST, 8080), at(FAR_HOST, 8080));
-    // Where a request enters, its client, frontend, backend and fate; where the reply enters, and its fate.
+    // The request's hook, client, frontend, backend and verdict; then the reply's hook and verdict.
     let rows = [
         (pod, CLIENT, SERVICE, BACKEND, Delivered(NEIGHBOUR), neighbour, Delivered(POD)),
         (pod, CLIENT, NODE_PORT, BACKEND, Delivered(NEIGHBOUR), neighbour, Delivered(POD)),
@@ -45,13 +45,13 @@ fn requests_reach_the_backend_and_replies_come_from_the_frontend() {
     ];
     on_the_bench(|bench| {
         for (protocol, row) in PROTOCOLS.into_iter().flat_map(|protocol| rows.map(|row| (protocol, row))) {
-            let (entry, client, frontend, backend, fate, reply_entry, reply_fate) = row;
-            bench.forget_flows();
+            let (entry, client, frontend, backend, verdict, reply_entry, reply_fate) = row;
+            bench.flush_conntrack();
             bench.serve(protocol, SERVICE, &[backend]);
             bench.serve(protocol, ANY_NODE_PORT, &[backend]);
             let first = Packet::first(protocol, client, frontend);
             for request in [first.clone(), first.next()] {
-                bench.expect(entry, &request, fate, &request.to(backend));
+                bench.expect(entry, &request, verdict, &request.to(backend));
                 bench.expect(reply_entry, &request.to(backend).reply(), reply_fate, &request.reply());
             }
         }
@@ -59,14 +59,14 @@ fn requests_reach_the_backend_and_replies_come_from_the_frontend() {
 }
 
 #[test]
-fn the_host_reaches_a_pod_from_the_router_address_and_a_port_below_the_kernels() {
+fn the_host_reaches_a_pod_from_the_gateway_ip_and_a_port_below_the_kernels() {
     on_the_bench(|bench| {
         for protocol in PROTOCOLS {
             bench.serve(protocol, SERVICE, &[BACKEND]);
             let request = Packet::first(protocol, HOST_CLIENT, SERVICE);
             let outcome = bench.send(ToUplink, &request);
             assert!((1024..FIRST_KERNEL_NAT_PORT).contains(&outcome.source_port().into()));
-            let translated = request.from(at(router(1), outcome.source_port())).to(BACKEND);
+            let translated = request.from(at(gateway_ip(1), outcome.source_port())).to(BACKEND);
             outcome.assert(Injected(MARK_SEEN), &translated);
             bench.expect(FromPod(NEIGHBOUR), &translated.reply(), Injected(0), &request.reply());
         }
@@ -75,7 +75,7 @@ fn the_host_reaches_a_pod_from_the_router_address_and_a_port_below_the_kernels()
 
 /// One port in 31,744 is the tunnel's, so these draws would meet it 49 times in 50.
 #[test]
-fn no_translated_flow_gets_the_tunnels_port() {
+fn snat_never_picks_the_tunnel_port() {
     on_the_bench(|bench| {
         bench.serve(Protocol::Udp, SERVICE, &[at(crate::fixture::addresses::FAR_HOST, 53)]);
         // The table is too small to remember a port until its next turn.
@@ -89,7 +89,7 @@ fn no_translated_flow_gets_the_tunnels_port() {
 }
 
 #[test]
-fn a_pod_sent_to_itself_sees_the_service_as_its_client() {
+fn a_hairpin_connection_has_the_service_as_its_source() {
     on_the_bench(|bench| {
         for protocol in PROTOCOLS {
             bench.serve(protocol, SERVICE, &[at(POD, 8080)]);
@@ -155,7 +155,7 @@ fn a_udp_checksum_is_zero_afterwards_only_if_it_was_before() {
 }
 
 #[test]
-fn a_service_that_cannot_serve_refuses_or_keeps_silent() {
+fn a_service_that_cannot_serve_rejects_or_drops() {
     on_the_bench(|bench| {
         let (family, restricted) = (bench.family, at(CLUSTER_IP, 81));
         bench.serve(Tcp, SERVICE, &[]);
@@ -165,11 +165,11 @@ fn a_service_that_cannot_serve_refuses_or_keeps_silent() {
         let local_only = Frontend { outside_backends: Some(vec![]), ..backed_by(family, &[FAR_BACKEND]) };
         bench.serve_as(Tcp, ANY_NODE_PORT, &local_only);
 
-        for (hook, protocol, client, frontend, fate) in [
-            (FromPod(POD), Tcp, CLIENT, SERVICE, Refused("no_backend")),
-            (ToUplink, Tcp, HOST_CLIENT, SERVICE, Refused("no_backend")),
-            (FromPod(POD), Udp, CLIENT, SERVICE, Refused("undefined_port")),
-            (FromPod(POD), Sctp, CLIENT, at(CLUSTER_IP, 82), Refused("undefined_port")),
+        for (hook, protocol, client, frontend, verdict) in [
+            (FromPod(POD), Tcp, CLIENT, SERVICE, Rejected("no_backend")),
+            (ToUplink, Tcp, HOST_CLIENT, SERVICE, Rejected("no_backend")),
+            (FromPod(POD), Udp, CLIENT, SERVICE, Rejected("undefined_port")),
+            (FromPod(POD), Sctp, CLIENT, at(CLUSTER_IP, 82), Rejected("undefined_port")),
             (FromPod(POD), Tcp, CLIENT, restricted, Delivered(NEIGHBOUR)),
             (ToUplink, Tcp, HOST_CLIENT, restricted, Dropped("source_range")),
             (FromUplink, Tcp, OUTSIDE_CLIENT, restricted, Dropped("source_range")),
@@ -177,20 +177,20 @@ fn a_service_that_cannot_serve_refuses_or_keeps_silent() {
             (FromUplink, Tcp, OUTSIDE_CLIENT, NODE_PORT, Dropped("no_local_backend")),
         ] {
             let outcome = bench.send(hook, &Packet::first(protocol, client, frontend));
-            assert_eq!(outcome.fate, fate, "{family} {protocol} {client} to {frontend}");
+            assert_eq!(outcome.verdict, verdict, "{family} {protocol} {client} to {frontend}");
         }
     });
 }
 
 #[test]
-fn a_frontend_for_one_side_leaves_the_other_alone() {
+fn a_frontend_for_one_scope_does_not_translate_the_other() {
     let external = at(Ipv4Addr::new(203, 0, 113, 1), 80);
     on_the_bench(|bench| {
         for (clients, protocol) in [Clients::Inside, Clients::Outside]
             .into_iter()
             .flat_map(|it| PROTOCOLS.map(|protocol| (it, protocol)))
         {
-            bench.forget_flows();
+            bench.flush_conntrack();
             bench.serve_as(protocol, external, &Frontend { clients, ..backed_by(bench.family, &[BACKEND]) });
             for (hook, client, side) in [
                 (FromPod(POD), CLIENT, Clients::Inside),
@@ -209,7 +209,7 @@ fn a_frontend_for_one_side_leaves_the_other_alone() {
 fn no_packet_reaches_a_host_port_on_loopback() {
     let loopback = at(Ipv4Addr::LOCALHOST, 80);
     on_the_bench(|bench| {
-        // Its IPv6 twin is no loopback address.
+        // Its IPv6 counterpart is not a loopback address.
         bench.family = Family::V4;
         bench.serve(Tcp, loopback, &[BACKEND]);
         let request = Packet::first(Tcp, OUTSIDE_CLIENT, loopback);
@@ -224,9 +224,10 @@ fn connections_spread_over_all_backends_unless_affinity_holds_them() {
         for (affinity_seconds, first_port, chosen) in [(None, 1000, backends.len()), (Some(600), 2000, 1)] {
             let frontend = Frontend { affinity_seconds, ..backed_by(bench.family, &backends) };
             bench.serve_as(Tcp, ANY_NODE_PORT, &frontend);
-            let dial = |port| bench.send(FromUplink, &Packet::first(Tcp, at(OUTSIDER, port), NODE_PORT)).fate;
-            let fates: HashSet<_> = (first_port..first_port + 200).map(dial).collect();
-            assert_eq!(fates.len(), chosen, "{fates:?}");
+            let dial =
+                |port| bench.send(FromUplink, &Packet::first(Tcp, at(OUTSIDER, port), NODE_PORT)).verdict;
+            let verdicts: HashSet<_> = (first_port..first_port + 200).map(dial).collect();
+            assert_eq!(verdicts.len(), chosen, "{fates:?}");
         }
     });
 }

@@ -52,7 +52,7 @@ fn refusals(table: &ServiceTable) -> Vec<String> {
     table.refusals(10).map(|(_, problem)| problem.message).collect()
 }
 
-/// Whom the changes serve at `key`.
+/// Which clients are served at `key` after the pending changes.
 fn served(table: &mut ServiceTable, key: &str) -> Option<Clients> {
     changes(table).remove(key).flatten().map(|frontend| frontend.clients)
 }
@@ -65,7 +65,7 @@ fn assert_refused(mut table: ServiceTable, key: &str, cause: &str) {
 }
 
 #[test]
-fn no_service_takes_what_is_anothers_even_where_every_address_is_allowed() {
+fn reserved_addresses_and_ports_are_refused_even_if_every_cidr_is_allowed() {
     for (address, port, protocol, cause) in [
         (THERE, 443, Tcp, "API server"),
         (VIP, 443, Tcp, "API server"),
@@ -144,7 +144,7 @@ fn a_port_is_reserved_only_where_it_is_used() {
 }
 
 #[test]
-fn allowed_cidrs_widen_what_the_cluster_is_served_and_narrow_what_the_network_is() {
+fn allowed_cidrs_admit_more_addresses_for_pods_and_fewer_for_outside_clients() {
     let listed: &[&str] = &["203.0.113.0/24"];
     for (allowed, address, clients) in [
         (&[][..], THERE, Some(Clients::All)),
@@ -176,7 +176,7 @@ fn a_host_ip_is_served_while_the_node_has_it() {
 }
 
 #[test]
-fn a_claim_is_judged_again_when_its_address_or_port_changes_hands_and_only_then() {
+fn a_claim_is_evaluated_again_only_when_its_address_or_port_changes_owner() {
     let mut table = cluster(&[]);
     let (address, key) = ("198.51.100.10", "198.51.100.10:30090/TCP");
     table.apply_service(Change::Applied(name("shop"), external(address, 30090)));

@@ -1,5 +1,5 @@
 mod admission;
-mod shares;
+mod quota;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -104,7 +104,7 @@ fn hints_count_only_when_complete_and_useful() {
 }
 
 #[test]
-fn a_local_external_policy_binds_only_outsiders_and_fails_its_health_check_while_draining() {
+fn external_policy_local_applies_to_outside_clients_and_fails_the_health_check_while_draining() {
     let mut web = Service {
         external_policy: TrafficPolicy::Local,
         health_check_port: Some(31000),

@@ -1,4 +1,4 @@
-//! Who gets the room in the maps.
+//! How the maps' capacity is divided.
 
 use std::net::Ipv4Addr;
 
@@ -13,7 +13,7 @@ fn addresses(first: Ipv4Addr, count: u32) -> impl Iterator<Item = IpAddr> {
     (0..count).map(move |number| Ipv4Addr::from_bits(first.to_bits() + number).into())
 }
 
-/// A restricted LoadBalancer with affinity, so that it needs room in every map.
+/// A LoadBalancer with source ranges and affinity, so that it needs entries in every map.
 fn app(namespace: &str, number: u8, backends: u32, balancers: u32, ranges: u32) -> App {
     let name = Name::new(namespace, &if number == 1 { "kubernetes".into() } else { number.to_string() });
     let service = Service {
@@ -42,7 +42,7 @@ fn after<'a>(apps: impl Iterator<Item = &'a App>) -> (ServiceTable, BTreeMap<Str
 }
 
 #[test]
-fn small_services_are_served_in_full_beside_any_hog_in_any_order() {
+fn small_services_are_served_in_full_beside_huge_ones_in_any_order() {
     let small = [app("default", 1, 3, 0, 1), app("shop", 2, 4, 1, 3)];
     let (_, alone) = after(small.iter());
     for hogs in [
@@ -62,14 +62,14 @@ fn small_services_are_served_in_full_beside_any_hog_in_any_order() {
 }
 
 #[test]
-fn the_api_is_served_among_more_namespaces_than_fit() {
+fn the_kubernetes_service_is_served_even_if_not_all_namespaces_fit() {
     let others = (2..200).map(|number| app(&format!("a{number}"), number, 1, 0, 1));
     let (_, held) = after(Vec::from_iter(others.chain([app("default", 1, 1, 0, 1)])).iter());
     assert_eq!(held["10.43.0.1:80/TCP"].backends.len(), 1);
 }
 
 #[test]
-fn a_hog_is_not_rewritten_for_each_small_change_and_gets_its_room_back() {
+fn a_cut_service_is_not_rewritten_for_small_changes_and_regains_freed_quota() {
     let (mut table, _) = after([app("aaa", 3, 60, 0, 1), app("shop", 2, 5, 0, 1)].iter());
     let App(name, _, grown) = app("shop", 2, 6, 0, 1);
     table.apply_slice(Change::Applied(name.clone(), grown));

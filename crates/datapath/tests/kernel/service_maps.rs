@@ -11,8 +11,8 @@ use bootlace_model::settings::Capacities;
 use fastrand::Rng;
 use ipnet::IpNet;
 
-use crate::fixture::addresses::{ANY, CLUSTER_IP, FAR_POD, HOST, OUTSIDER, POD, Twin, at};
-use crate::fixture::bench::{Bench, Fate, Hook, on_the_bench};
+use crate::fixture::addresses::{ANY, CLUSTER_IP, FAR_POD, HOST, InFamily, OUTSIDER, POD, at};
+use crate::fixture::bench::{Bench, Hook, Verdict, on_the_bench};
 use crate::fixture::node::{backed_by, frontend_key};
 use crate::fixture::packet::Packet;
 use crate::guest::is_emulated;
@@ -121,7 +121,7 @@ fn a_full_map_is_named_and_what_fitted_keeps_serving() {
             assert_eq!(bench.node.services.set(key, &too_many), Err(WriteError::Full { map, capacity }));
             assert_holds(bench, &[(key, Frontend { backends: backends(capacity), ..too_many })].into(), map);
             let request = Packet::first(protocol, at(POD, 40_000), at(CLUSTER_IP, 80));
-            assert_eq!(bench.send(Hook::FromPod(POD), &request).fate, Fate::Forwarded);
+            assert_eq!(bench.send(Hook::FromPod(POD), &request).verdict, Verdict::Forwarded);
 
             let moved = (2001..=2003).map(|port| at(FAR_POD, port)).collect::<Vec<_>>();
             let moved = backed_by(family, &moved);
@@ -190,7 +190,7 @@ fn sync(bench: &mut Bench, table: &mut ServiceTable, model: &mut Model) {
 }
 
 #[test]
-fn what_is_shared_out_always_fits() {
+fn frontends_cut_to_their_quota_always_fit() {
     on_the_bench(|bench| {
         let (family, mut model) = (bench.family, Model::new());
         let mut table = ServiceTable::new(Name::default(), &bench.node.settings);
@@ -238,7 +238,7 @@ fn the_running_programs_serve_on_while_resized_maps_are_filled() {
                     bench.expect(
                         Hook::FromPod(POD),
                         &request,
-                        Fate::Forwarded,
+                        Verdict::Forwarded,
                         &request.to(at(FAR_POD, 8080)),
                     );
                 }

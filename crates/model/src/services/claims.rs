@@ -1,4 +1,4 @@
-//! Who has claimed each frontend, who won, and who was refused what.
+//! Indexes claims by frontend, topic and owner, and resolves conflicts between them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -6,54 +6,55 @@ use std::sync::Arc;
 
 use super::admission::Topic;
 use super::frontends::{Claim, FrontendKey, Rank};
-use super::objection::Objection;
 use super::owner::Owner;
+use super::refusal::Refusal;
 
-/// An owner's claims, judged.
+/// An owner's claims after admission.
 #[derive(Default)]
-pub(super) struct Judged {
+pub(super) struct EvaluatedClaims {
     pub admitted: Vec<Claim>,
-    pub objections: BTreeSet<(Objection, FrontendKey)>,
+    pub refusals: BTreeSet<(Refusal, FrontendKey)>,
     pub topics: BTreeSet<Topic>,
 }
 
 #[derive(Default)]
-pub(super) struct Claimants {
+pub(super) struct ClaimIndex {
     /// Sorted, so that the first wins.
     by_key: HashMap<FrontendKey, Vec<(Rank, Arc<Owner>)>>,
     by_topic: BTreeMap<Topic, HashSet<Arc<Owner>>>,
     entries: HashMap<Arc<Owner>, Entry>,
-    objections: BTreeMap<Arc<Owner>, BTreeSet<(Objection, FrontendKey)>>,
+    refusals: BTreeMap<Arc<Owner>, BTreeSet<(Refusal, FrontendKey)>>,
 }
 
-/// Where an owner is listed.
+/// The keys under which an owner is indexed.
 struct Entry {
     keys: Box<[FrontendKey]>,
     topics: Box<[Topic]>,
 }
 
-impl Claimants {
+impl ClaimIndex {
     /// Replaces all of an owner's claims.
-    pub fn set(&mut self, owner: &Arc<Owner>, judged: Judged) {
+    pub fn set(&mut self, owner: &Arc<Owner>, evaluated: EvaluatedClaims) {
         self.forget(owner);
-        for (objection, key) in judged.objections {
-            self.object(owner, objection, key);
+        for (refusal, key) in evaluated.refusals {
+            self.refuse(owner, refusal, key);
         }
-        for claim in &judged.admitted {
+        for claim in &evaluated.admitted {
             let claimants = self.by_key.entry(claim.key).or_insert_with(|| Vec::with_capacity(1));
             let claimant = (claim.rank, owner.clone());
             let position = claimants.partition_point(|other| *other < claimant);
             claimants.insert(position, claimant);
             if let Some((_, loser)) = claimants.get(position.max(1)).cloned() {
-                self.object(&loser, Objection::Outranked, claim.key);
+                self.refuse(&loser, Refusal::Conflict, claim.key);
             }
         }
-        for topic in &judged.topics {
+        for topic in &evaluated.topics {
             self.by_topic.entry(*topic).or_default().insert(owner.clone());
         }
-        let keys: Box<[_]> = judged.admitted.iter().map(|claim| claim.key).collect();
-        if !keys.is_empty() || !judged.topics.is_empty() {
-            self.entries.insert(owner.clone(), Entry { keys, topics: judged.topics.into_iter().collect() });
+        let keys: Box<[_]> = evaluated.admitted.iter().map(|claim| claim.key).collect();
+        if !keys.is_empty() || !evaluated.topics.is_empty() {
+            self.entries
+                .insert(owner.clone(), Entry { keys, topics: evaluated.topics.into_iter().collect() });
         }
     }
 
@@ -65,30 +66,30 @@ impl Claimants {
         self.entries.get(owner).map_or(&[], |entry| &entry.keys)
     }
 
-    pub fn concerned_with(&self, topics: RangeInclusive<Topic>) -> impl Iterator<Item = &Arc<Owner>> {
+    pub fn owners_depending_on(&self, topics: RangeInclusive<Topic>) -> impl Iterator<Item = &Arc<Owner>> {
         self.by_topic.range(topics).flat_map(|(_, owners)| owners)
     }
 
-    /// The gravest of each owner's.
-    pub fn objections(&self) -> impl Iterator<Item = (&Owner, Objection, FrontendKey)> {
-        self.objections
+    /// Each owner's most severe refusal.
+    pub fn refusals(&self) -> impl Iterator<Item = (&Owner, Refusal, FrontendKey)> {
+        self.refusals
             .iter()
-            .filter_map(|(owner, all)| all.first().map(|(objection, key)| (&**owner, *objection, *key)))
+            .filter_map(|(owner, all)| all.first().map(|(refusal, key)| (&**owner, *refusal, *key)))
     }
 
-    fn object(&mut self, owner: &Arc<Owner>, objection: Objection, key: FrontendKey) {
-        self.objections.entry(owner.clone()).or_default().insert((objection, key));
+    fn refuse(&mut self, owner: &Arc<Owner>, refusal: Refusal, key: FrontendKey) {
+        self.refusals.entry(owner.clone()).or_default().insert((refusal, key));
     }
 
     fn forget(&mut self, owner: &Arc<Owner>) {
-        self.objections.remove(owner);
+        self.refusals.remove(owner);
         let Some(Entry { keys, topics }) = self.entries.remove(owner) else { return };
         for key in keys {
             let mut claimants = self.by_key.remove(&key).unwrap_or_default();
             claimants.retain(|(_, other)| other != owner);
             let Some((_, winner)) = claimants.first() else { continue };
-            if let Some(objections) = self.objections.get_mut(winner) {
-                objections.remove(&(Objection::Outranked, key));
+            if let Some(refusals) = self.refusals.get_mut(winner) {
+                refusals.remove(&(Refusal::Conflict, key));
             }
             self.by_key.insert(key, claimants);
         }

@@ -1,5 +1,5 @@
-//! Shares the room in the Service maps by max-min fairness: among namespaces, then among a namespace's Services
-//! and pods, then among an owner's lists. The outcome depends on what is wanted, never on the order of asking.
+//! Divides the Service maps' capacity by max-min fairness: among namespaces, then among a namespace's Services and
+//! pods, then among an owner's lists. The result depends only on the requests, never on their order.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use super::frontends::{Claim, Frontend, FrontendKey};
 use super::owner::Owner;
 use crate::settings::Capacities;
 
-/// An owner that gets less of a map than it wants.
+/// An owner that is over its quota in one map, and so is only partly programmed.
 #[derive(Debug, PartialEq)]
 pub struct Cut<'a> {
     pub owner: &'a Owner,
@@ -16,39 +16,39 @@ pub struct Cut<'a> {
     pub capacity: u32,
 }
 
-pub(super) struct Room {
-    pub frontends: Shares,
-    backends: Shares,
-    members: Shares,
-    source_ranges: Shares,
+pub(super) struct Quotas {
+    pub frontends: MapQuota,
+    backends: MapQuota,
+    members: MapQuota,
+    source_ranges: MapQuota,
 }
 
-impl Room {
+impl Quotas {
     pub fn new(capacities: &Capacities) -> Self {
         Self {
-            frontends: Shares::new("frontends", capacities.frontends),
-            backends: Shares::new("backends", capacities.backends),
-            members: Shares::new("members", capacities.members()),
-            source_ranges: Shares::new("source_ranges", capacities.source_ranges),
+            frontends: MapQuota::new("frontends", capacities.frontends),
+            backends: MapQuota::new("backends", capacities.backends),
+            members: MapQuota::new("members", capacities.members()),
+            source_ranges: MapQuota::new("source_ranges", capacities.source_ranges),
         }
     }
 
-    /// Asks for room for the lists of `claims`.
-    pub fn want_lists(&mut self, owner: &Arc<Owner>, claims: &[Claim]) {
-        self.backends.want(owner, backend_counts(claims).sum());
-        self.members.want(owner, member_counts(claims).sum());
-        self.source_ranges.want(owner, range_counts(claims).sum());
+    /// Requests entries for the backend and source range lists of `claims`.
+    pub fn request_lists(&mut self, owner: &Arc<Owner>, claims: &[Claim]) {
+        self.backends.request(owner, backend_counts(claims).sum());
+        self.members.request(owner, member_counts(claims).sum());
+        self.source_ranges.request(owner, range_counts(claims).sum());
     }
 
-    /// Returns the owners whose lists are now cut otherwise.
-    pub fn settle_lists(&mut self) -> BTreeSet<Arc<Owner>> {
+    /// Returns the owners whose list quotas have changed.
+    pub fn rebalance_lists(&mut self) -> BTreeSet<Arc<Owner>> {
         [&mut self.backends, &mut self.members, &mut self.source_ranges]
             .into_iter()
-            .flat_map(Shares::settle)
+            .flat_map(MapQuota::rebalance)
             .collect()
     }
 
-    /// Cuts the lists of `claims` to what their owner is granted.
+    /// Truncates the lists of `claims` to their owner's quota.
     pub fn fit(
         &self,
         owner: &Owner,
@@ -56,7 +56,7 @@ impl Room {
     ) -> impl Iterator<Item = (FrontendKey, Frontend)> + use<> {
         let members = max_min(self.members.limit(owner), member_counts(&claims));
         let usable = (backend_counts(&claims).zip(member_counts(&claims)).zip(members))
-            .map(|((backends, wanted), granted)| backends - (wanted - granted));
+            .map(|((backends, requested), granted)| backends - (requested - granted));
         let backends = max_min(self.backends.limit(owner), usable);
         let ranges = max_min(self.source_ranges.limit(owner), range_counts(&claims));
         claims.into_iter().enumerate().map(move |(index, claim)| {
@@ -72,14 +72,14 @@ impl Room {
     }
 
     pub fn cuts(&self) -> impl Iterator<Item = Cut<'_>> {
-        self.all().flat_map(Shares::cuts)
+        self.all().flat_map(MapQuota::cuts)
     }
 
     pub fn is_cut(&self, owner: &Owner) -> bool {
-        self.all().any(|shares| shares.cuts.contains_key(owner))
+        self.all().any(|quota| quota.cuts.contains_key(owner))
     }
 
-    fn all(&self) -> impl Iterator<Item = &Shares> {
+    fn all(&self) -> impl Iterator<Item = &MapQuota> {
         [&self.frontends, &self.backends, &self.members, &self.source_ranges].into_iter()
     }
 }
@@ -103,50 +103,57 @@ fn range_counts(claims: &[Claim]) -> impl Iterator<Item = usize> {
     claims.iter().map(|claim| claim.source_ranges.as_ref().map_or(0, |ranges| ranges.len()))
 }
 
-/// The room in one map.
-pub(super) struct Shares {
+/// The quotas of one map.
+pub(super) struct MapQuota {
     map: &'static str,
     capacity: u32,
-    wanted: usize,
-    tenants: BTreeMap<Box<str>, Tenant>,
-    /// What is granted, where that is less than is wanted.
+    requested: usize,
+    namespaces: BTreeMap<Box<str>, NamespaceDemand>,
+    /// The quota of each owner that gets less than it requested.
     cuts: BTreeMap<Arc<Owner>, usize>,
-    is_settled: bool,
+    is_balanced: bool,
 }
 
 #[derive(Default)]
-struct Tenant {
-    wanted: usize,
+struct NamespaceDemand {
+    requested: usize,
     owners: BTreeMap<Arc<Owner>, usize>,
 }
 
-impl Shares {
+impl MapQuota {
     fn new(map: &'static str, capacity: u32) -> Self {
-        Self { map, capacity, wanted: 0, tenants: BTreeMap::new(), cuts: BTreeMap::new(), is_settled: true }
+        Self {
+            map,
+            capacity,
+            requested: 0,
+            namespaces: BTreeMap::new(),
+            cuts: BTreeMap::new(),
+            is_balanced: true,
+        }
     }
 
-    pub fn want(&mut self, owner: &Arc<Owner>, entries: usize) {
-        let tenant = self.tenants.entry(owner.tenant().into()).or_default();
+    pub fn request(&mut self, owner: &Arc<Owner>, entries: usize) {
+        let namespace = self.namespaces.entry(owner.quota_namespace().into()).or_default();
         let before = if entries > 0 {
-            tenant.owners.insert(owner.clone(), entries)
+            namespace.owners.insert(owner.clone(), entries)
         } else {
-            tenant.owners.remove(owner)
+            namespace.owners.remove(owner)
         };
         let before = before.unwrap_or(0);
-        tenant.wanted = tenant.wanted - before + entries;
-        self.wanted = self.wanted - before + entries;
-        self.is_settled &= before == entries;
-        if tenant.wanted == 0 {
-            self.tenants.remove(owner.tenant());
+        namespace.requested = namespace.requested - before + entries;
+        self.requested = self.requested - before + entries;
+        self.is_balanced &= before == entries;
+        if namespace.requested == 0 {
+            self.namespaces.remove(owner.quota_namespace());
         }
     }
 
     /// Returns the owners whose limit has changed. Costs nothing while everything fits.
-    pub fn settle(&mut self) -> Vec<Arc<Owner>> {
-        if std::mem::replace(&mut self.is_settled, true) {
+    pub fn rebalance(&mut self) -> Vec<Arc<Owner>> {
+        if std::mem::replace(&mut self.is_balanced, true) {
             return Vec::new();
         }
-        let cuts = if self.wanted > self.capacity as usize { self.divide() } else { BTreeMap::new() };
+        let cuts = if self.requested > self.capacity as usize { self.divide() } else { BTreeMap::new() };
         let before = std::mem::replace(&mut self.cuts, cuts);
         let has_changed = |owner: &&Arc<Owner>| before.get(*owner) != self.cuts.get(*owner);
         before.keys().chain(self.cuts.keys()).filter(has_changed).cloned().collect()
@@ -157,13 +164,15 @@ impl Shares {
     }
 
     fn divide(&self) -> BTreeMap<Arc<Owner>, usize> {
-        let shares = max_min(self.capacity as usize, self.tenants.values().map(|tenant| tenant.wanted));
-        let short = self.tenants.values().zip(shares).filter(|(tenant, share)| *share < tenant.wanted);
+        let shares =
+            max_min(self.capacity as usize, self.namespaces.values().map(|namespace| namespace.requested));
+        let short =
+            self.namespaces.values().zip(shares).filter(|(namespace, share)| *share < namespace.requested);
         short
-            .flat_map(|(tenant, share)| {
-                tenant.owners.iter().zip(max_min(share, tenant.owners.values().copied()))
+            .flat_map(|(namespace, share)| {
+                namespace.owners.iter().zip(max_min(share, namespace.owners.values().copied()))
             })
-            .filter(|((_, wanted), granted)| granted < *wanted)
+            .filter(|((_, requested), granted)| granted < *requested)
             .map(|((owner, _), granted)| (owner.clone(), round_down(granted)))
             .collect()
     }
@@ -193,7 +202,7 @@ fn max_min(capacity: usize, demands: impl Iterator<Item = usize>) -> Vec<usize> 
     grants
 }
 
-/// Gives up less than a sixteenth, so that a huge Service is not rewritten whenever a small one changes.
+/// Rounds down by less than a sixteenth, so that a huge Service is not rewritten whenever a small one changes.
 fn round_down(grant: usize) -> usize {
     let dropped_bits = grant.checked_ilog2().unwrap_or(0).saturating_sub(4);
     grant >> dropped_bits << dropped_bits

@@ -5,25 +5,25 @@ use super::owner::Owner;
 use crate::reason::Reason;
 use crate::report::Problem;
 
-/// Those that refuse a claim altogether sort first.
+/// Complete refusals sort before partial ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Objection {
-    /// With whose port it is.
+pub(super) enum Refusal {
+    /// Names the component that the port is reserved for.
     ReservedPort(&'static str),
     NodePort,
     SpecialAddress,
     PodAddress,
     ClusterIp,
     ForeignHostIp,
-    Outranked,
+    Conflict,
     NotAllowed,
     NotAllowedInside,
     NotAllowedOutside,
 }
 
-impl Objection {
-    /// Who is served in spite of it.
-    pub fn leaves(self) -> Option<Clients> {
+impl Refusal {
+    /// The clients that are served despite a partial refusal.
+    pub fn still_served(self) -> Option<Clients> {
         match self {
             Self::NotAllowedInside => Some(Clients::Outside),
             Self::NotAllowedOutside => Some(Clients::Inside),
@@ -37,8 +37,8 @@ impl Objection {
         const ALLOW: &str = "have the cluster's administrator add the address to externalIPs.allowedCIDRs";
         let reserved;
         let (cause, fix) = match self {
-            Self::ReservedPort(holder) => {
-                reserved = format!("that port is reserved for {holder}");
+            Self::ReservedPort(component) => {
+                reserved = format!("that port is reserved for {component}");
                 (&*reserved, OTHER_PORT)
             }
             Self::NodePort => ("that port is a Service's nodePort or healthCheckNodePort", OTHER_PORT),
@@ -52,13 +52,13 @@ impl Objection {
                 "the node does not have that address now",
                 "remove hostIP, or give one of the node's addresses",
             ),
-            Self::Outranked => ("another Service or pod has it", "use another address or port"),
+            Self::Conflict => ("another Service or pod has it", "use another address or port"),
             Self::NotAllowed | Self::NotAllowedOutside => {
                 ("that address is not in externalIPs.allowedCIDRs", ALLOW)
             }
             Self::NotAllowedInside => ("that address is neither a node's nor in loadBalancer.pools", ALLOW),
         };
-        let (reason, outcome) = match self.leaves() {
+        let (reason, outcome) = match self.still_served() {
             Some(Clients::Outside) => {
                 (Reason::ExternalIPRestricted, "is served only to packets from the network")
             }

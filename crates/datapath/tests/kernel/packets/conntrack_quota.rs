@@ -1,4 +1,4 @@
-//! One client cannot crowd another out of the connection table.
+//! One client cannot exhaust the conntrack table for the others.
 
 use std::net::Ipv4Addr;
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -7,24 +7,24 @@ use bootlace_datapath::bpf::layout::account;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use serde_json::json;
 
-use super::lifetimes::{assert_carried, connect};
+use super::conntrack::{assert_carried, connect};
 use super::policy::{enforce, isolate};
 use super::*;
 use crate::fixture::addresses::pod;
 use crate::fixture::bench::Bench;
-use crate::fixture::bench::Fate::{self, *};
 use crate::fixture::bench::Hook::*;
+use crate::fixture::bench::Verdict::{self, *};
 use crate::fixture::packet::{ACK, Body, FIN, Packet, RST};
 
 const GREEDY: Ipv4Addr = pod(1, 12);
-const OVER_ITS_SHARE: Fate = Dropped("connection_limit");
+const OVER_QUOTA: Verdict = Dropped("connection_limit");
 
 fn with_a_small_table(test: impl Fn(&mut Bench) + Sync) {
-    static SHARED: LazyLock<Mutex<Bench>> = LazyLock::new(|| Bench::with_flows(256).into());
+    static SHARED: LazyLock<Mutex<Bench>> = LazyLock::new(|| Bench::with_conntrack_size(256).into());
     SHARED.lock().unwrap_or_else(PoisonError::into_inner).run(test);
 }
 
-/// Twice as many flows as the table holds.
+/// Twice as many connections as the table holds.
 fn flood(bench: &Bench) -> impl Iterator<Item = u16> + use<> {
     10_000..10_000 + bench.node.settings.bpf.flows as u16
 }
@@ -36,21 +36,21 @@ fn totals(bench: &Bench) -> account {
 /// An outsider's request through the node port, and the backend's answer.
 fn open_from_outside(bench: &mut Bench, protocol: Protocol, client: SocketAddrV4) -> Packet {
     let first = Packet::first(protocol, client, NODE_PORT);
-    assert_eq!(bench.send(FromUplink, &first).fate, Delivered(NEIGHBOUR));
+    assert_eq!(bench.send(FromUplink, &first).verdict, Delivered(NEIGHBOUR));
     bench.send(FromPod(NEIGHBOUR), &first.to(BACKEND).reply());
-    assert_eq!(bench.send(FromUplink, &first.next()).fate, Delivered(NEIGHBOUR));
+    assert_eq!(bench.send(FromUplink, &first.next()).verdict, Delivered(NEIGHBOUR));
     first.next()
 }
 
 /// Returns what became of the SYN.
-fn shake_hands(bench: &mut Bench, port: u16) -> Fate {
+fn shake_hands(bench: &mut Bench, port: u16) -> Verdict {
     let syn = Packet::first(Tcp, at(GREEDY, port), FAR_BACKEND);
-    let fate = bench.send(FromPod(GREEDY), &syn).fate;
-    if fate == Forwarded {
+    let verdict = bench.send(FromPod(GREEDY), &syn).verdict;
+    if verdict == Forwarded {
         bench.send(FromUplink, &syn.reply());
         bench.send(FromPod(GREEDY), &syn.next());
     }
-    fate
+    verdict
 }
 
 fn forged(number: u16) -> SocketAddrV4 {
@@ -59,12 +59,12 @@ fn forged(number: u16) -> SocketAddrV4 {
 }
 
 #[test]
-fn no_flood_costs_another_client_an_idle_flow_or_a_new_one() {
+fn a_flood_neither_evicts_nor_blocks_other_clients() {
     type Flood = fn(&mut Bench, u16);
     let floods: [(&str, Flood); 4] = [
         ("datagrams", |bench, port| {
             let datagram = Packet::first(Udp, at(GREEDY, port), FAR_BACKEND);
-            assert_eq!(bench.send(FromPod(GREEDY), &datagram).fate, Forwarded);
+            assert_eq!(bench.send(FromPod(GREEDY), &datagram).verdict, Forwarded);
             bench.send(FromUplink, &datagram.reply());
         }),
         ("connections", |bench, port| _ = shake_hands(bench, port)),
@@ -80,7 +80,7 @@ fn no_flood_costs_another_client_an_idle_flow_or_a_new_one() {
     ];
     with_a_small_table(|bench| {
         for (name, one) in floods {
-            bench.forget_flows();
+            bench.flush_conntrack();
             [Tcp, Udp].iter().for_each(|protocol| bench.serve(*protocol, ANY_NODE_PORT, &[BACKEND]));
             let idle = [Tcp, Udp].map(|protocol| open_from_outside(bench, protocol, OUTSIDE_CLIENT));
             flood(bench).for_each(|number| one(bench, number));
@@ -103,23 +103,23 @@ fn no_flood_costs_another_client_an_idle_flow_or_a_new_one() {
 }
 
 #[test]
-fn a_client_is_refused_beyond_its_share_and_gets_room_back_with_no_agent() {
+fn a_client_over_its_quota_is_dropped_until_it_closes_a_connection() {
     with_a_small_table(|bench| {
-        let fates: Vec<_> = flood(bench).map(|port| shake_hands(bench, port)).collect();
-        let admitted = fates.iter().take_while(|fate| **fate == Forwarded).count() as u32;
+        let verdicts: Vec<_> = flood(bench).map(|port| shake_hands(bench, port)).collect();
+        let admitted = verdicts.iter().take_while(|verdict| **verdict == Forwarded).count() as u32;
         // Three quarters of the pool, which is three quarters of the table.
         assert_eq!(admitted, bench.node.settings.bpf.flows / 2 * 9 / 16);
-        assert!(fates[admitted as usize..].iter().all(|fate| *fate == OVER_ITS_SHARE));
+        assert!(verdicts[admitted as usize..].iter().all(|verdict| *verdict == OVER_QUOTA));
         assert!(!bench.node.maps.conntrack_is_crowded());
 
         let oldest = Packet::first(Tcp, at(GREEDY, 10_000), FAR_BACKEND);
         bench.send(FromPod(GREEDY), &oldest.with_flags(RST));
-        assert_eq!([1, 2].map(|port| shake_hands(bench, port)), [Forwarded, OVER_ITS_SHARE]);
+        assert_eq!([1, 2].map(|port| shake_hands(bench, port)), [Forwarded, OVER_QUOTA]);
     });
 }
 
 #[test]
-fn the_programs_keep_the_accounts_that_a_sweep_would() {
+fn the_programs_count_the_same_usage_as_garbage_collection() {
     with_a_small_table(|bench| {
         enforce(bench, &[isolate(POD, json!([]), json!([{}]))]);
         let random = &mut fastrand::Rng::with_seed(7);
@@ -143,10 +143,10 @@ fn the_programs_keep_the_accounts_that_a_sweep_would() {
 }
 
 #[test]
-fn a_crowded_table_gives_up_connections_that_were_silent_for_a_day() {
+fn a_crowded_table_expires_connections_idle_for_a_day() {
     with_a_small_table(|bench| {
         let idle = connect(bench, Tcp, CLIENT);
-        bench.let_pass(2 * 86_400);
+        bench.age_conntrack(2 * 86_400);
         bench.node.maps.collect_conntrack_garbage().unwrap();
         assert_carried(bench, &idle);
 
@@ -157,7 +157,7 @@ fn a_crowded_table_gives_up_connections_that_were_silent_for_a_day() {
             bench.send(FromPod(NEIGHBOUR), &syn.next().reply());
         }
         assert!(bench.node.maps.conntrack_is_crowded(), "{:?}", totals(bench));
-        bench.let_pass(2 * 86_400);
+        bench.age_conntrack(2 * 86_400);
         assert_carried(bench, &idle);
         bench.node.maps.collect_conntrack_garbage().unwrap();
         assert_eq!(totals(bench).connections, 1);

@@ -1,12 +1,12 @@
-//! How long a flow keeps its backend.
+//! Conntrack: how long a connection keeps its backend.
 
 use bootlace_datapath::bpf::layout::MARK_MASQUERADE;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 
 use super::*;
-use crate::fixture::addresses::Twin;
-use crate::fixture::bench::Fate::*;
+use crate::fixture::addresses::InFamily;
 use crate::fixture::bench::Hook::*;
+use crate::fixture::bench::Verdict::*;
 use crate::fixture::bench::{Bench, on_the_bench};
 use crate::fixture::packet::{ACK, Body, FIN, Packet, RST};
 
@@ -49,7 +49,7 @@ fn a_connection_survives_a_reset_that_its_ends_ignore() {
         let request = connect(bench, Tcp, CLIENT);
         bench.send(FromPod(POD), &request.with_flags(RST));
         assert_carried(bench, &request);
-        bench.let_pass(3600);
+        bench.age_conntrack(3600);
         assert_carried(bench, &request);
     });
 }
@@ -87,7 +87,7 @@ fn udp_follows_every_change_to_its_service() {
         bench.serve(Udp, SERVICE, &[FAR_BACKEND]);
         bench.expect(FromPod(POD), &datagram, Forwarded, &datagram.to(FAR_BACKEND));
         bench.serve(Udp, SERVICE, &[]);
-        assert_eq!(bench.send(FromPod(POD), &datagram).fate, Refused("no_backend"));
+        assert_eq!(bench.send(FromPod(POD), &datagram).verdict, Rejected("no_backend"));
         connect(bench, Udp, CLIENT);
         bench.withdraw(Udp, SERVICE);
         assert_untranslated(bench);
@@ -95,9 +95,9 @@ fn udp_follows_every_change_to_its_service() {
 }
 
 #[test]
-fn each_kind_of_flow_expires_in_its_time_and_is_then_swept() {
-    type Story = fn(&mut Bench);
-    let stories: [(&str, Protocol, u32, Story); 7] = [
+fn each_kind_of_entry_expires_at_its_timeout_and_is_collected() {
+    type Scenario = fn(&mut Bench);
+    let scenarios: [(&str, Protocol, u32, Scenario); 7] = [
         ("unanswered", Tcp, 30, |bench| _ = bench.send(FromPod(POD), &Packet::first(Tcp, CLIENT, SERVICE))),
         ("connected", Tcp, 5 * 86_400, |bench| _ = connect(bench, Tcp, CLIENT)),
         ("half closed", Tcp, 3600, |bench| {
@@ -116,21 +116,21 @@ fn each_kind_of_flow_expires_in_its_time_and_is_then_swept() {
         ("one datagram", Udp, 30, |bench| _ = bench.send(FromPod(POD), &Packet::first(Udp, CLIENT, SERVICE))),
         ("a stream of datagrams", Udp, 180, |bench| {
             let datagram = connect(bench, Udp, CLIENT);
-            bench.let_pass(5);
+            bench.age_conntrack(5);
             assert_carried(bench, &datagram);
         }),
     ];
     on_the_bench(|bench| {
-        for (name, protocol, lifetime, story) in stories {
+        for (name, protocol, timeout, scenario) in scenarios {
             bench.serve(protocol, SERVICE, &[BACKEND]);
-            story(bench);
-            // An error about a reply is translated only while the flow lives, and does not prolong it.
+            scenario(bench);
+            // An ICMP error is translated only while the entry lives, and does not refresh it.
             let probe = Packet::first(protocol, SERVICE, CLIENT).too_big_for(POD);
-            for (seconds, alive) in [(lifetime - 8, true), (9, false)] {
-                bench.let_pass(seconds);
-                assert_eq!(bench.send(FromPod(POD), &probe).fate == Delivered(NEIGHBOUR), alive, "{name}");
+            for (seconds, alive) in [(timeout - 8, true), (9, false)] {
+                bench.age_conntrack(seconds);
+                assert_eq!(bench.send(FromPod(POD), &probe).verdict == Delivered(NEIGHBOUR), alive, "{name}");
                 let left = bench.node.maps.collect_conntrack_garbage().unwrap().entries as usize;
-                assert_eq!((left, bench.flow_entries()), if alive { (2, 2) } else { (0, 0) }, "{name}");
+                assert_eq!((left, bench.conntrack_entries()), if alive { (2, 2) } else { (0, 0) }, "{name}");
             }
         }
     });
@@ -138,7 +138,7 @@ fn each_kind_of_flow_expires_in_its_time_and_is_then_swept() {
 
 /// Hooks are replaced one at a time, so a request and its reply may meet different programs.
 #[test]
-fn a_flow_table_of_another_size_inherits_every_connection() {
+fn a_resized_conntrack_table_inherits_every_connection() {
     Bench::new().run(|bench| {
         let mut requests = vec![connect(bench, Tcp, CLIENT)];
         let mut openers = (40_001..).map(|port| Packet::first(Tcp, at(POD, port), SERVICE));
@@ -166,13 +166,13 @@ fn a_flow_table_of_another_size_inherits_every_connection() {
 }
 
 #[test]
-fn the_next_holder_of_an_address_inherits_no_flow() {
+fn a_reused_address_inherits_no_conntrack_entry() {
     on_the_bench(|bench| {
         connect(bench, Tcp, CLIENT);
         let forget = |pod| bench.node.maps.flush_conntrack_of(&[bench.family.ip(pod)].into()).unwrap();
         forget(FAR_POD);
-        assert_eq!(bench.flow_entries(), 2);
+        assert_eq!(bench.conntrack_entries(), 2);
         forget(NEIGHBOUR);
-        assert_eq!(bench.flow_entries(), 0);
+        assert_eq!(bench.conntrack_entries(), 0);
     });
 }
