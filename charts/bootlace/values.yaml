@@ -20,7 +20,7 @@ k8sServicePort: ""
 routingMode: auto
 # The tunnel's UDP port. Change it while flannel or Cilium still holds this one.
 tunnelPort: 8472
-# In native mode, route each node's pod block through that node. The nodes must share a link.
+# In native mode, route each node's pod CIDR through that node. The nodes must share a link.
 autoDirectNodeRoutes: false
 # Pods reach this IPv4 range without masquerade.
 ipv4NativeRoutingCIDR: ""
@@ -54,12 +54,12 @@ cni:
   chainingMode: none
 
 ipam:
-  # For clusters that give their nodes no podCIDRs: the ranges to cut blocks from, one for each family.
+  # For clusters that give their nodes no podCIDRs: the ranges to cut pod CIDRs from, one for each family.
   # Setting this lets the agents write Nodes' podCIDRs, which cannot be changed afterwards.
   pool: []
-  # The prefix length of a node's IPv4 block.
+  # The prefix length of a node's IPv4 pod CIDR.
   ipv4MaskSize: 24
-  # The prefix length of a node's IPv6 block.
+  # The prefix length of a node's IPv6 pod CIDR.
   ipv6MaskSize: 64
 
 loadBalancer:
@@ -88,8 +88,8 @@ encryption:
   enabled: false
   # WireGuard's UDP port on each node.
   port: 51871
-  # The ranges that all nodes' pod blocks come from. Nothing leaves for them in the clear. The agent finds them by
-  # itself, or else bars a generous range around the known blocks; set this if that range holds other hosts.
+  # The ranges that all nodes' pod CIDRs come from. Nothing leaves for them in the clear. The agent finds them by
+  # itself, or else refuses cleartext to a wide range around the known ones; set this if that range holds other hosts.
   podCIDRs: []
 
 hubble:
@@ -128,7 +128,7 @@ bpf:
   affinity: 16384
   # Entries of loadBalancerSourceRanges.
   sourceRanges: 65536
-  # Pod blocks and addresses of all nodes.
+  # Pod CIDRs and addresses of all nodes.
   ranges: 65536
   # Addresses of one node's pods.
   pods: 4096
@@ -137,6 +137,8 @@ bpf:
   # Rules of NetworkPolicies as compiled for one node's pods, and likewise the addresses that they name.
   policy: 524288
 
+# How much the agents log: error, warn, info or debug.
+logLevel: info
 # The TCP port on each node for /healthz, /readyz and /metrics.
 healthPort: 9745
 

@@ -9,14 +9,36 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- set (include "bootlace.labels" . | fromYaml) "app.kubernetes.io/name" "bootlace-vip" | toYaml }}
 {{- end }}
 
-{{/* The agent's settings: every value but those that only shape the manifests. */}}
-{{- define "bootlace.settings" -}}
-{{- $values := deepCopy .Values }}
-{{- $_ := unset $values.hubble.metrics "serviceMonitor" }}
-{{- omit $values "global" "image" "imagePullSecrets" "admissionPolicy" "prometheus" "resources" "nodeSelector" "podAnnotations" "updateStrategy" | toJson }}
+{{/* The values that agents follow without a restart. The keys are those of LIVE_KEYS in the model crate. */}}
+{{- define "bootlace.liveValues" -}}
+{{- $live := pick .Values "MTU" "autoDirectNodeRoutes" "enableIPv4Masquerade" "enableIPv6Masquerade" "externalIPs" "ipam" "ipv4NativeRoutingCIDR" "ipv6NativeRoutingCIDR" "loadBalancer" "logLevel" "policyAuditMode" "serviceCIDR" "socketLB" }}
+{{- set $live "vip" (pick (.Values.vip | default dict) "address") | toJson }}
 {{- end }}
 
-{{/* Mistakes that the schema cannot put into words. The agent would refuse them too, but only after the rollout. */}}
+{{/* The values that an agent reads once: all but the live ones, and those that only shape the manifests. */}}
+{{- define "bootlace.settings" -}}
+{{- $values := omit (deepCopy .Values) "global" "image" "imagePullSecrets" "admissionPolicy" "prometheus" "resources" "nodeSelector" "podAnnotations" "updateStrategy" }}
+{{- $_ := unset $values.hubble.metrics "serviceMonitor" }}
+{{- range include "bootlace.liveValues" . | fromJson | keys }}
+{{- $_ := unset $values . }}
+{{- end }}
+{{- set $values "settingsConfigMap" "bootlace-settings" | toJson }}
+{{- end }}
+
+{{/* An address with all its digits, so that two of one family compare as strings. */}}
+{{- define "bootlace.paddedAddress" -}}
+{{- if contains ":" . }}
+{{- $halves := splitList "::" (lower .) }}
+{{- $groups := compact (splitList ":" (first $halves)) }}
+{{- $tail := ternary (compact (splitList ":" (last $halves))) list (gt (len $halves) 1) }}
+{{- range until (int (max 0 (sub 8 (add (len $groups) (len $tail))))) }}{{ $groups = append $groups "0" }}{{ end }}
+{{- range concat $groups $tail }}{{ printf "%04s" . }}{{ end }}
+{{- else }}
+{{- range splitList "." . }}{{ printf "%03s" . }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Mistakes that the schema cannot put into words. An agent would report them, and keep its last good value. */}}
 {{- define "bootlace.validate" -}}
 {{- if and .Values.autoDirectNodeRoutes (ne .Values.routingMode "native") }}
 {{- fail "autoDirectNodeRoutes needs routingMode: native; set that, or turn it off" }}
@@ -35,6 +57,21 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if and .Values.hubble.metrics.serviceMonitor.enabled (not (and .Values.hubble.enabled .Values.hubble.metrics.enabled)) }}
 {{- fail "hubble.metrics.serviceMonitor has no metrics to scrape; keep hubble.enabled on, and list some in hubble.metrics.enabled" }}
 {{- end }}
+{{- range .Values.loadBalancer.pools }}
+{{- $ends := splitList "-" (nospace .) }}
+{{- $isMixed := and (contains ":" .) (contains "." .) }}
+{{- if and (not $isMixed) (gt (include "bootlace.paddedAddress" (first $ends)) (include "bootlace.paddedAddress" (last $ends))) }}
+{{- fail (printf "loadBalancer.pools has %s, which runs backwards; write the lower address first" .) }}
+{{- end }}
+{{- if regexMatch `(?i)(^|-)((127|169\.254|22[4-9]|23[0-9])\.|0\.0\.0\.0|255\.255\.255\.255|(ff[0-9a-f]|fe[89ab])[0-9a-f]:|::1?($|/|-))` (nospace .) }}
+{{- fail (printf "loadBalancer.pools has %s; give free unicast addresses of the nodes' network" .) }}
+{{- end }}
+{{- end }}
+{{- range .Values.encryption.podCIDRs }}
+{{- if lt (int (base .)) 8 }}
+{{- fail (printf "encryption.podCIDRs has %s, which would cut the nodes off; give the pods' ranges alone" .) }}
+{{- end }}
+{{- end }}
 {{- $seen := dict }}
 {{- range .Values.ipam.pool }}
 {{- $family := ternary "6" "4" (contains ":" .) }}
@@ -44,7 +81,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $_ := set $seen $family . }}
 {{- $key := printf "ipv%sMaskSize" $family }}
 {{- if lt (int (get $.Values.ipam $key)) (int (base .)) }}
-{{- fail (printf "ipam.pool %s is smaller than one block; widen it, or raise ipam.%s" . $key) }}
+{{- fail (printf "ipam.pool %s is smaller than one pod CIDR; widen it, or raise ipam.%s" . $key) }}
 {{- end }}
 {{- end }}
 {{- end }}

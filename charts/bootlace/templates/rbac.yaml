@@ -22,13 +22,14 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies, servicecidrs]
     verbs: [list, watch]
-  # The node's underlay address and pod blocks, and its NetworkUnavailable condition.
+  # The node's underlay address and pod CIDRs, and its NetworkUnavailable condition.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # Its own warnings, and the kubelet's reason why a pod's sandbox does not start.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]
   {{- if .Values.ipam.pool }}
   # spec.podCIDRs.
   - apiGroups: [""]
@@ -54,6 +55,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [bootlace-settings]
+    verbs: [list, watch]
   {{- if or .Values.ipam.pool .Values.loadBalancer.pools }}
   - apiGroups: [""]
     resources: [configmaps]

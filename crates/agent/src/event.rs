@@ -22,6 +22,7 @@ pub enum Event {
     /// With the time of its arrival.
     Cluster(Box<Update>, Instant),
     Api(ApiState),
+    Settings(Box<crate::settings::Current>),
     PoolProblems(Vec<Problem>),
     /// The `healthCheckNodePort`s that cannot be opened.
     PortProblems(Vec<Problem>),

@@ -17,6 +17,7 @@ mod observer;
 mod publish;
 mod reconciler;
 mod serve;
+mod settings;
 mod sysctls;
 mod vip;
 
@@ -27,7 +28,6 @@ use anyhow::{Context, anyhow};
 use bootlace_cluster::{Api, ApiOptions, Freshness};
 use bootlace_datapath::bpf::PIN_ROOT;
 use bootlace_model::objects::Name;
-use bootlace_model::settings::Settings;
 use tokio::sync::{mpsc, watch};
 
 use event::Event;
@@ -47,9 +47,11 @@ pub struct Identity {
 }
 
 /// Returns only if the agent cannot go on. Ending it at any instant is safe.
-pub async fn run(host: Host, identity: Identity, settings: Settings) -> anyhow::Result<()> {
+pub async fn run(host: Host, identity: Identity, json: &str) -> anyhow::Result<()> {
     let started_at = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
     let _only_agent = files::lock(Path::new(RUN_DIR))?;
+    let start = settings::at_start(json);
+    let settings = start.settings.clone();
     serve::connections::raise_descriptor_limit().context("raising the limit of open files")?;
     let api = Api::start(ApiOptions {
         hint_host: settings.k8s_service_host.clone(),
@@ -63,9 +65,11 @@ pub async fn run(host: Host, identity: Identity, settings: Settings) -> anyhow::
     let freshness = if Path::new(PIN_ROOT).exists() { Freshness::Current } else { Freshness::Cached };
     event::relay_updates(api.watch(freshness), &events);
     event::relay_state(api.state(), &events, Event::Api);
-    let leader = api.assign_addresses(&identity.pod.namespace, &identity.node.name, &settings);
+    let live = settings::follow(&api, &identity.pod.namespace, json, start);
+    event::relay_state(live.clone(), &events, |current| Event::Settings(Box::new(current)));
+    let leader = api.assign_addresses(&identity.pod.namespace, &identity.node.name, live.clone());
     event::relay_state(leader, &events, |problems| Event::PoolProblems(problems.into_values().collect()));
-    event::relay_state(vip::follow(settings.vip.address), &events, Event::Vips);
+    event::relay_state(vip::follow(live), &events, Event::Vips);
     event::relay_host_changes(&events).context("listening for changes to the host's network")?;
     event::keep_time(&events);
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use bootlace_model::report::{Problem, VipReport};
+use bootlace_model::settings::Current;
 use bootlace_vip::report::{self, Reading};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -20,11 +21,12 @@ pub struct Findings {
     pub warnings: Vec<Problem>,
 }
 
-/// `expected` is the chart's VIP. It is reported even where no process runs it, so that `status` can
+/// The chart's VIP is reported even where no process runs it, so that `status` can
 /// tell when none does.
-pub fn follow(expected: Option<IpAddr>) -> watch::Receiver<Findings> {
+pub fn follow(settings: watch::Receiver<Current>) -> watch::Receiver<Findings> {
+    let expected = move || settings.borrow().settings.vip.address;
     let read = || report::read(Path::new(report::DIRECTORY));
-    let (findings, receiver) = watch::channel(judge(expected, read(), &[]));
+    let (findings, receiver) = watch::channel(judge(expected(), read(), &[]));
     tokio::spawn(async move {
         let (mut dialled, mut next_look) = (Vec::new(), Instant::now());
         while !findings.is_closed() {
@@ -35,7 +37,7 @@ pub fn follow(expected: Option<IpAddr>) -> watch::Receiver<Findings> {
                 next_look = Instant::now() + KUBELET_INTERVAL;
                 continue;
             }
-            crate::reconciler::offer(&findings, judge(expected, readings, &dialled));
+            crate::reconciler::offer(&findings, judge(expected(), readings, &dialled));
             sleep(GLANCE).await;
         }
     });

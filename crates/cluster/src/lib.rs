@@ -9,11 +9,11 @@ mod api;
 pub mod convert;
 mod discovery;
 mod leader;
-mod lease;
 mod link;
 pub mod operator;
 mod publish;
 mod review;
+mod sandbox;
 mod watch;
 
 pub use api::{Api, ApiOptions};

@@ -137,6 +137,15 @@ impl Request {
     }
 }
 
+/// For a value in a path or a query.
+pub fn escape(value: &str) -> String {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
+    value
+        .bytes()
+        .map(|byte| if is_plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") })
+        .collect()
+}
+
 #[derive(Clone)]
 pub struct Link {
     pub peer: SocketAddr,

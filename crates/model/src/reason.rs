@@ -66,6 +66,10 @@ reasons! {
     MalformedObject: Error,
     NetworkUnavailable: Error,
 
+    // Settings.
+    BadSetting: Error,
+    SettingsMissing: Error,
+
     // The node's own network.
     NoNodeAddress: Error,
     NoCommonFamily: Error,

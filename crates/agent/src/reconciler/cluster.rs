@@ -9,6 +9,7 @@ use bootlace_model::services::ServiceTable;
 use bootlace_model::settings::Settings;
 use ipnet::IpNet;
 
+const SETTINGS: &str = "settings";
 const NODES: &str = "Nodes";
 const SERVICES: &str = "Services";
 const RANGES: &str = "ServiceCIDRs";
@@ -43,9 +44,13 @@ impl Cluster {
             service_ranges: BTreeMap::new(),
             controller_managers: BTreeMap::new(),
             kubeadm_config: BTreeMap::new(),
-            unlisted: vec![NODES, RANGES, SERVICES, SLICES, PODS, NAMESPACES, POLICIES],
+            unlisted: vec![SETTINGS, NODES, RANGES, SERVICES, SLICES, PODS, NAMESPACES, POLICIES],
             took_a_list: false,
         }
+    }
+
+    pub fn note_settings(&mut self, is_listed: bool) {
+        self.unlisted.retain(|kind| !(is_listed && *kind == SETTINGS));
     }
 
     pub fn node(&self) -> Option<&Node> {
@@ -59,7 +64,7 @@ impl Cluster {
 
     /// Likewise, of the kinds by which a pod block is judged.
     pub fn missing_for_blocks(&self) -> Option<&'static str> {
-        self.missing().filter(|kind| [NODES, RANGES, SERVICES].contains(kind))
+        self.missing().filter(|kind| [SETTINGS, NODES, RANGES, SERVICES].contains(kind))
     }
 
     /// The ServiceCIDRs, else the setting, else any ClusterIP that lies in one of this node's blocks.

@@ -91,6 +91,7 @@ pub struct Reconciler {
 /// What is learnt on the side, and only reported.
 #[derive(Default)]
 struct Findings {
+    settings: Vec<Problem>,
     pool: Vec<Problem>,
     ports: Vec<Problem>,
     firewalls: Vec<Problem>,
@@ -190,6 +191,15 @@ impl Reconciler {
                 self.network.stale |= self.api.as_ref().is_none_or(|known| known.server != state.server);
                 self.cluster.services.reserve_api_servers(state.addresses.iter().copied());
                 self.api = Some(state);
+            }
+            Event::Settings(current) => {
+                self.settings = current.settings;
+                self.findings.settings = current.problems;
+                self.cluster.services.set_settings(&self.settings);
+                self.cluster.note_settings(current.is_listed);
+                self.services.pools_changed();
+                self.policy.rewrite();
+                self.network.stale = true;
             }
             Event::PoolProblems(problems) => self.findings.pool = problems,
             Event::PortProblems(problems) => self.findings.ports = problems,

@@ -192,6 +192,7 @@ impl Reconciler {
             .filter(|warning| STALE_DATA.contains(&warning.reason));
         let own = (self.network.problems.iter().chain(&self.network.plan.problems))
             .chain(stale_data)
+            .chain(&self.findings.settings)
             .chain(&self.findings.pool)
             .chain(self.leases.problems())
             .chain(&self.peers.announce_problem)

@@ -28,8 +28,12 @@ impl PolicyState {
         Self { compiler, stale: true, written: None, retry: false, problems: Vec::new() }
     }
 
+    pub fn rewrite(&mut self) {
+        (self.retry, self.stale) = (true, true);
+    }
+
     pub fn retry(&mut self) {
-        self.retry = matches!(self.written, Some(Err(_)));
+        self.retry |= matches!(self.written, Some(Err(_)));
         self.stale |= self.retry;
     }
 

@@ -29,8 +29,12 @@ pub struct ServiceState {
 }
 
 impl ServiceState {
+    pub fn pools_changed(&mut self) {
+        self.retry = true;
+    }
+
     pub fn retry_all(&mut self) {
-        self.retry = !self.failed.is_empty();
+        self.retry |= !self.failed.is_empty();
     }
 }
 

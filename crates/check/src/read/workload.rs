@@ -105,7 +105,7 @@ pub fn releases(objects: &[Value]) -> Vec<Release> {
         match app {
             _ if releases.iter().any(|known| known.app == app) => continue,
             App::Cilium => read_cilium(&mut release, objects),
-            App::Bootlace => release.values.pass("ipam.pool", bootlace_pool(object)),
+            App::Bootlace => release.values.pass("ipam.pool", bootlace_pool(object, objects)),
             App::Calico => {
                 release.values.push(Value::unknown("Calico's manifests are not read", &object.origin))
             }
@@ -116,13 +116,22 @@ pub fn releases(objects: &[Value]) -> Vec<Release> {
     releases
 }
 
-/// `ipam.pool`, from the JSON in which the chart hands its values to the agent.
-fn bootlace_pool(agent: &Value) -> Setting<Value> {
-    let settings = env(main_container(agent).and_then(|container| container.at("env")), "BOOTLACE_SETTINGS");
-    let json = settings.get().and_then(|json| serde_json::from_str::<serde_json::Value>(json.text()?).ok());
-    let Some(json) = json else { return Setting::unknown("ipam.pool") };
-    let ranges = json["ipam"]["pool"].as_array().into_iter().flatten().filter_map(|range| range.as_str());
-    let origin = &settings.origin;
+/// `ipam.pool`, from the ConfigMap of live values, or else from the JSON in the agent's environment.
+fn bootlace_pool(agent: &Value, objects: &[Value]) -> Setting<Value> {
+    let parse = |json: &Value| serde_json::from_str::<serde_json::Value>(json.text()?).ok();
+    let variable = env(main_container(agent).and_then(|container| container.at("env")), "BOOTLACE_SETTINGS");
+    let find = || {
+        let fixed = parse(variable.get()?)?;
+        if let Some(name) = fixed["settingsConfigMap"].as_str().filter(|name| !name.is_empty())
+            && let Some(ipam) = named(objects, "ConfigMap", name)?.at("data.ipam")
+            && let Some(pool) = parse(ipam)?.get("pool")
+        {
+            return Some((pool.clone(), &ipam.origin));
+        }
+        Some((fixed["ipam"]["pool"].clone(), &variable.origin))
+    };
+    let Some((pool, origin)) = find() else { return Setting::unknown("ipam.pool") };
+    let ranges = pool.as_array().into_iter().flatten().filter_map(|range| range.as_str());
     Setting::known("ipam.pool", Value::list(ranges.map(|range| Value::string(range, origin)), origin), origin)
 }
 

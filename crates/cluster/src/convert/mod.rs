@@ -4,6 +4,7 @@
 //! object, and the rest of it is kept.
 
 mod cluster_cidr;
+mod config_map;
 mod lb_ipam;
 mod node;
 mod pod;
@@ -20,6 +21,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 pub use self::cluster_cidr::{PodRole, TRUSTED_NAMESPACE, kubeadm_config, pod_role};
+pub use self::config_map::config_map;
 pub use self::lb_ipam::{
     VersionedApplicant, applicant, reserved_by_node, reserved_by_service_ranges, reserved_by_vip_pod,
 };

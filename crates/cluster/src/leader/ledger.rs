@@ -1,14 +1,14 @@
-//! The ConfigMap in which each duty writes its promises before it acts on them.
+//! The ConfigMap in which each controller records its allocations before it acts on them.
 
 use std::collections::BTreeMap;
 
-use anyhow::Context;
+use anyhow::Context as _;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Holder, NAME};
-use crate::lease::Versioned;
+use super::controller::Context;
+use super::lease::{NAME, Versioned, read_or_create};
 use crate::link::Request;
 
 const VERSION: u32 = 1;
@@ -35,20 +35,20 @@ pub struct Page<Claims> {
 }
 
 impl<Claims: Default + PartialEq + Serialize + DeserializeOwned> Page<Claims> {
-    pub async fn read(holder: &Holder, key: &'static str) -> anyhow::Result<Self> {
-        let path = format!("/api/v1/namespaces/{}/configmaps/{NAME}", holder.identity.namespace);
-        let map: ConfigMap = holder.api.read_or_create(&path, "v1", "ConfigMap").await?;
+    pub async fn read(context: &Context<'_>, key: &'static str) -> anyhow::Result<Self> {
+        let path = format!("/api/v1/namespaces/{}/configmaps/{NAME}", context.identity.namespace);
+        let map: ConfigMap = read_or_create(context.api, &path, "v1", "ConfigMap").await?;
         let claims = map.data.get(key).map_or(Ok(Claims::default()), |text| parse(text))?;
         Ok(Self { claims, key, path, resource_version: map.metadata.resource_version })
     }
 
     /// Fails if anyone has written to the ConfigMap since it was read.
-    pub async fn swap(self, holder: &Holder, claims: &Claims) -> anyhow::Result<()> {
+    pub async fn swap(self, context: &Context<'_>, claims: &Claims) -> anyhow::Result<()> {
         if *claims != self.claims {
             let text = serde_json::to_string(&Stored { version: VERSION, claims })?;
             let swap =
                 json!({"metadata": {"resourceVersion": self.resource_version}, "data": {self.key: text}});
-            holder.api.call(Request::merge(self.path, &swap)).await?;
+            context.api.call(Request::merge(self.path, &swap)).await?;
         }
         Ok(())
     }

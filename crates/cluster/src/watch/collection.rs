@@ -4,9 +4,11 @@ use bootlace_model::labels::Labels;
 use bootlace_model::lb_ipam::Reserved;
 use bootlace_model::objects::{EndpointSlice, Node, Service};
 use bootlace_model::policy::Policy;
+use bootlace_model::settings::ConfigMapData;
 use ipnet::IpNet;
 
 use crate::convert::{self, Converted, PodRole, VersionedApplicant};
+use crate::link::escape;
 
 /// Where a first list may come from. Every later one is current.
 #[derive(Clone, Copy)]
@@ -17,18 +19,27 @@ pub enum Freshness {
     Cached,
 }
 
+/// What happens while the server refuses the watch.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum OnRefusal {
+    Warn,
+    /// Also lists the collection as empty if it is forbidden, so that its receiver does not wait for ever.
+    WarnAndClear,
+    /// The agent does without it.
+    Ignore,
+}
+
 pub struct Collection<T> {
     pub(super) what: &'static str,
     /// The newest API version first.
-    pub(super) paths: &'static [&'static str],
+    pub(super) paths: Vec<String>,
     /// A cluster may lack the API; then the collection is empty.
     pub(super) optional: bool,
-    /// The agent does without it, so a refusal is no warning.
-    pub(super) is_hint: bool,
+    pub(super) on_refusal: OnRefusal,
     /// Listed again from time to time, and not only after a break.
     pub(super) resyncs: bool,
     pub(super) labels: &'static str,
-    pub(super) fields: &'static str,
+    pub(super) fields: String,
     /// Bounds the memory that a list needs.
     pub(super) page_size: u32,
     pub(super) freshness: Freshness,
@@ -36,19 +47,15 @@ pub struct Collection<T> {
 }
 
 impl<T> Collection<T> {
-    fn new(
-        what: &'static str,
-        paths: &'static [&'static str],
-        convert: fn(&str) -> Option<Converted<T>>,
-    ) -> Self {
+    fn new(what: &'static str, paths: &[&str], convert: fn(&str) -> Option<Converted<T>>) -> Self {
         Self {
             what,
-            paths,
+            paths: paths.iter().map(ToString::to_string).collect(),
             optional: false,
-            is_hint: false,
+            on_refusal: OnRefusal::Warn,
             resyncs: false,
             labels: "",
-            fields: "",
+            fields: String::new(),
             page_size: 500,
             freshness: Freshness::Current,
             convert,
@@ -56,26 +63,38 @@ impl<T> Collection<T> {
     }
 
     fn read_as<U>(self, convert: fn(&str) -> Option<Converted<U>>) -> Collection<U> {
-        let Self { what, paths, optional, is_hint, resyncs, labels, fields, page_size, freshness, .. } = self;
-        Collection { what, paths, optional, is_hint, resyncs, labels, fields, page_size, freshness, convert }
+        let Self { what, paths, optional, on_refusal, resyncs, labels, fields, page_size, freshness, .. } =
+            self;
+        Collection {
+            what,
+            paths,
+            optional,
+            on_refusal,
+            resyncs,
+            labels,
+            fields,
+            page_size,
+            freshness,
+            convert,
+        }
     }
 
     fn labelled(self, labels: &'static str) -> Self {
         Self { labels, ..self }
     }
 
-    fn having(self, fields: &'static str) -> Self {
-        Self { fields, ..self }
+    fn having(self, fields: &str) -> Self {
+        Self { fields: fields.into(), ..self }
     }
 
     /// The end of a query.
     pub(super) fn selectors(&self) -> String {
-        selectors(self.labels, self.fields)
+        selectors(self.labels, &self.fields)
     }
 
     /// Selects nothing, and needs the same rights.
     pub(super) fn empty_selectors(&self) -> String {
-        selectors("none,!none", self.fields)
+        selectors("none,!none", &self.fields)
     }
 }
 
@@ -136,8 +155,22 @@ impl Collection<Vec<IpNet>> {
     /// RBAC grants a list of one name only to a request that selects it.
     pub(super) fn kubeadm_config() -> Self {
         let paths = &["/api/v1/namespaces/kube-system/configmaps"];
-        Self { is_hint: true, ..Self::new("kubeadm's configuration", paths, convert::kubeadm_config) }
-            .having("metadata.name=kubeadm-config")
+        Self {
+            on_refusal: OnRefusal::Ignore,
+            ..Self::new("kubeadm's configuration", paths, convert::kubeadm_config)
+        }
+        .having("metadata.name=kubeadm-config")
+    }
+}
+
+impl Collection<ConfigMapData> {
+    pub(super) fn config_map(namespace: &str, name: &str) -> Self {
+        let path = format!("/api/v1/namespaces/{}/configmaps", escape(namespace));
+        Self {
+            on_refusal: OnRefusal::WarnAndClear,
+            ..Self::new("the settings", &[&path], convert::config_map)
+        }
+        .having(&format!("metadata.name={name}"))
     }
 }
 
@@ -165,12 +198,4 @@ impl Collection<Vec<Reserved>> {
 
 fn selectors(labels: &str, fields: &str) -> String {
     format!("&labelSelector={}&fieldSelector={}", escape(labels), escape(fields))
-}
-
-pub(super) fn escape(value: &str) -> String {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
-    value
-        .bytes()
-        .map(|byte| if is_plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") })
-        .collect()
 }

@@ -12,12 +12,12 @@ use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::collection::{Collection, Freshness, escape};
+use super::collection::{Collection, Freshness, OnRefusal};
 use super::list::{Position, cached_version, list};
 use super::resync::{Cost, is_later};
 use crate::api::Api;
 use crate::convert::Converted;
-use crate::link::{Failure, Link, Request};
+use crate::link::{Failure, Link, Request, escape};
 
 /// The server ends each watch after one to two times this, so that a silent one cannot last.
 const WATCH_SECONDS: u64 = 300;
@@ -83,7 +83,7 @@ struct Follower<T, U> {
 impl<T, U> Follower<T, U> {
     /// Never completes, and may be dropped at any point: the position moves only after a send.
     async fn follow_on(&mut self, link: &Link) {
-        let mut pause = FIRST_RETRY;
+        let (mut pause, on_refusal) = (FIRST_RETRY, self.collection.on_refusal);
         self.had_a_break = true;
         loop {
             let began = Instant::now();
@@ -94,8 +94,20 @@ impl<T, U> Follower<T, U> {
                 Err(failure) if failure.is(StatusCode::GONE) || failure.is(StatusCode::NOT_FOUND) => {
                     self.position = None;
                 }
-                Err(_) if self.collection.is_hint && pause == LONGEST_RETRY => sleep(HINT_RETRY).await,
-                Err(_) if self.collection.is_hint => {}
+                Err(_) if on_refusal == OnRefusal::Ignore && pause == LONGEST_RETRY => {
+                    sleep(HINT_RETRY).await
+                }
+                Err(_) if on_refusal == OnRefusal::Ignore => {}
+                Err(failure)
+                    if on_refusal == OnRefusal::WarnAndClear && failure.is(StatusCode::FORBIDDEN) =>
+                {
+                    self.warn(Some(self.problem(&failure)));
+                    // Not at the first refusal: rights that were just granted take a moment to apply.
+                    if pause == LONGEST_RETRY {
+                        self.position = None;
+                        self.send(Change::Listed(Vec::new())).await;
+                    }
+                }
                 // A server that is starting refuses for a moment, which is worth no warning.
                 Err(failure) if pause < LONGEST_RETRY && !failure.is(StatusCode::FORBIDDEN) => {}
                 Err(failure) => self.warn(Some(self.problem(&failure))),
@@ -241,7 +253,7 @@ impl<T, U> Follower<T, U> {
             Problem::new(
                 Reason::WatchForbidden,
                 message,
-                "restore the chart's ClusterRole and its binding with helm upgrade",
+                "restore the chart's roles and their bindings with helm upgrade",
             )
         } else {
             Problem::new(Reason::WatchFailed, message, "look at the logs of the API server and etcd")

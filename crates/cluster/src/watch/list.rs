@@ -7,8 +7,8 @@ use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::collection::{Collection, Freshness, escape};
-use crate::link::{Failure, Link, Request};
+use super::collection::{Collection, Freshness};
+use crate::link::{Failure, Link, Request, escape};
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
 const CACHE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,7 +23,7 @@ pub struct Listing<T> {
 
 /// How far the receiver has been told.
 pub(super) struct Position {
-    pub path: &'static str,
+    pub path: String,
     pub version: String,
 }
 
@@ -43,7 +43,7 @@ struct Marks {
 
 pub async fn list<T>(link: &Link, collection: &Collection<T>) -> Result<Listing<T>, Failure> {
     let mut absent = Failure::silence();
-    for path in collection.paths {
+    for path in &collection.paths {
         match list_at(link, collection, path).await {
             Err(failure) if failure.is(StatusCode::NOT_FOUND) => absent = failure,
             outcome => return outcome,
@@ -56,11 +56,7 @@ pub async fn list<T>(link: &Link, collection: &Collection<T>) -> Result<Listing<
     }
 }
 
-async fn list_at<T>(
-    link: &Link,
-    collection: &Collection<T>,
-    path: &'static str,
-) -> Result<Listing<T>, Failure> {
+async fn list_at<T>(link: &Link, collection: &Collection<T>, path: &str) -> Result<Listing<T>, Failure> {
     let Collection { page_size, freshness, convert, .. } = collection;
     let selectors = collection.selectors();
     let (mut objects, mut items) = (Vec::new(), 0);
@@ -78,7 +74,7 @@ async fn list_at<T>(
             page.items.iter().flatten().inspect(|_| items += 1).filter_map(|item| convert(item.get()));
         objects.extend(converted.filter_map(|item| Some((item.name, item.object?))));
         if page.metadata.r#continue.is_empty() {
-            let position = Some(Position { path, version: page.metadata.resource_version });
+            let position = Some(Position { path: path.into(), version: page.metadata.resource_version });
             return Ok(Listing { objects, items, position });
         }
         start = format!("&continue={}", escape(&page.metadata.r#continue));

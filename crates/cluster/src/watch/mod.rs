@@ -5,14 +5,15 @@ mod follower;
 mod list;
 mod resync;
 
-use bootlace_model::objects::{Change, Update};
+use bootlace_model::objects::{Change, Name, Update};
+use bootlace_model::settings::ConfigMapData;
 use tokio::sync::mpsc;
 
 pub use self::collection::{Collection, Freshness};
 pub use self::follower::follow;
-pub use self::list::list;
 use crate::api::Api;
 use crate::convert::{PodRole, TRUSTED_NAMESPACE};
+use crate::link::Failure;
 
 const QUEUE: usize = 256;
 
@@ -32,6 +33,27 @@ impl Api {
         tokio::spawn(mirror(self, Collection::policies(), &sender, Update::Policies));
         tokio::spawn(mirror(self, Collection::service_ranges(), &sender, Update::ServiceRanges));
         receiver
+    }
+
+    /// Follows one ConfigMap. `None` says that it is absent or forbidden. A version may be repeated.
+    pub fn watch_config_map(&self, namespace: &str, name: &str) -> mpsc::Receiver<Option<ConfigMapData>> {
+        let (sender, receiver) = mpsc::channel(1);
+        let data = |change| match change {
+            Change::Applied(_, data) => Some(data),
+            Change::Listed(all) => all.into_iter().next().map(|(_, data)| data),
+            Change::Deleted(_) => None,
+        };
+        tokio::spawn(mirror(self, Collection::config_map(namespace, name), &sender, data));
+        receiver
+    }
+
+    /// Lists once. Failover abandons it.
+    pub(crate) async fn list<T>(&self, collection: Collection<T>) -> Result<Vec<(Name, T)>, Failure> {
+        let (link, replaced) = self.connected().await;
+        tokio::select! {
+            listing = list::list(&link, &collection) => Ok(listing?.objects),
+            () = replaced => Err(Failure::silence()),
+        }
     }
 }
 

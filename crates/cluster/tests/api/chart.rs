@@ -1,6 +1,7 @@
 //! What the chart renders, with no cluster.
 
-use bootlace_model::settings::Settings;
+use bootlace_model::settings::{CONFIG_MAP, LIVE_KEYS, Live, LogLevel, Settings, resolve};
+use serde_json::Value;
 
 use crate::control_plane::{CHART, run, tool};
 
@@ -8,16 +9,38 @@ pub fn render(arguments: &str) -> Result<String, String> {
     run(tool("helm").args(["template", CHART]).args(arguments.split_whitespace()))
 }
 
+pub fn objects(arguments: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(&render(arguments).unwrap()).unwrap()
+}
+
+pub fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
+    objects.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name).expect(name)
+}
+
+fn pod_template(arguments: &str) -> Value {
+    find(&objects(arguments), "DaemonSet", "bootlace")["spec"]["template"].clone()
+}
+
+/// What an agent makes of the manifests.
 pub fn settings(arguments: &str) -> Settings {
-    let manifests = render(arguments).unwrap();
-    let line = manifests.lines().skip_while(|line| !line.ends_with("BOOTLACE_SETTINGS")).nth(1).unwrap();
-    let json: String = serde_json::from_str(line.split_once("value:").unwrap().1).unwrap();
-    Settings::from_json(&json).unwrap()
+    let objects = objects(arguments);
+    let agent = &find(&objects, "DaemonSet", "bootlace")["spec"]["template"]["spec"]["containers"][0];
+    let variable = agent["env"].as_array().unwrap().iter().find(|it| it["name"] == "BOOTLACE_SETTINGS");
+    let data = serde_json::from_value(find(&objects, "ConfigMap", CONFIG_MAP)["data"].clone()).unwrap();
+    let (current, _) = resolve(variable.unwrap()["value"].as_str().unwrap(), Live::Listed(&data), None);
+    assert_eq!(current.problems, []);
+    current.settings
+}
+
+pub fn defaults() -> Settings {
+    Settings { settings_config_map: CONFIG_MAP.into(), ..Settings::default() }
 }
 
 #[test]
 fn the_charts_defaults_are_the_agents() {
-    assert_eq!(settings(""), Settings::default());
+    assert_eq!(settings(""), defaults());
+    // `helm upgrade --reuse-values` gives no default to a value that the installed release lacks.
+    assert_eq!(settings("--set logLevel=null"), defaults());
     assert!(render("").unwrap().contains(concat!("localhost/bootlace:", env!("CARGO_PKG_VERSION"))));
 }
 
@@ -26,6 +49,24 @@ fn values_reach_the_agent() {
     let settings = settings("--set k8sServicePort=443,ipam.pool={fd00::/48} --set-json bpf.flows=4000000");
     assert_eq!((settings.k8s_service_port, settings.bpf.flows), (Some(443), 4_000_000));
     assert_eq!(settings.ipam.pool, ["fd00::/48".parse().unwrap()]);
+}
+
+#[test]
+fn a_live_value_restarts_no_agent_and_any_other_does() {
+    let objects = objects("");
+    assert!(find(&objects, "ConfigMap", CONFIG_MAP)["data"].as_object().unwrap().keys().eq(LIVE_KEYS));
+    let live = "--set routingMode=native,autoDirectNodeRoutes=true,MTU=1400,policyAuditMode=true,logLevel=debug \
+        --set enableIPv4Masquerade=false,enableIPv6Masquerade=false,socketLB.hostNamespaceOnly=true \
+        --set ipv4NativeRoutingCIDR=10.0.0.0/8,ipv6NativeRoutingCIDR=fd00::/8,serviceCIDR={10.43.0.0/16} \
+        --set externalIPs.allowedCIDRs={192.0.2.0/24},ipam.pool={10.42.0.0/16},vip.address=192.0.2.1,vip.routerId=7 \
+        --set loadBalancer.pools={192.0.2.9-192.0.2.10,fd00::f-fd00::10,fd00::ffff-FD00::1:0,172.127.0.0/24}";
+    assert_eq!(pod_template(live), pod_template("--set routingMode=native"));
+    assert_ne!(pod_template(live), pod_template(""));
+    let settings = settings(live);
+    assert_eq!(
+        (settings.mtu, settings.log_level, settings.load_balancer.pools.len()),
+        (1400, LogLevel::Debug, 4)
+    );
 }
 
 #[test]
@@ -50,6 +91,13 @@ fn mistakes_are_refused_before_the_rollout() {
         ("autoDirectNodeRoutes=true", "needs routingMode: native"),
         ("MTU=100", "576"),
         ("loadBalancer.pools={10.0.0.1-9}", "pools"),
+        ("loadBalancer.pools={10.0.0.256}", "pools"),
+        ("loadBalancer.pools={10.0.0.10-10.0.0.9}", "runs backwards"),
+        ("loadBalancer.pools={fd00::1:0-fd00::ffff}", "runs backwards"),
+        ("loadBalancer.pools={0.0.0.0/0}", "unicast"),
+        ("loadBalancer.pools={fe80::1}", "unicast"),
+        ("encryption.podCIDRs={0.0.0.0/0}", "cut the nodes off"),
+        ("logLevel=loud", "logLevel"),
         ("vip.address=10.0.0.9/24", "address"),
         ("vip.address=10.0.0.9,vip.peers={fd00::1}", "addresses of its family"),
         ("ipam.pool={10.0.0.0/25}", "raise ipam.ipv4MaskSize"),

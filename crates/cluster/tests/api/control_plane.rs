@@ -8,6 +8,7 @@ use std::time::Duration;
 use bootlace_cluster::operator::ClusterArgs;
 use bootlace_cluster::{Api, ApiOptions, Places};
 use bootlace_lab::tools;
+use bootlace_model::settings::{Current, Settings};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -40,6 +41,10 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>
         }
     };
     tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("waited in vain until {what}"))
+}
+
+pub fn listed(json: &str) -> Current {
+    Current { settings: Settings::from_json(json).unwrap(), problems: Vec::new(), is_listed: true }
 }
 
 /// A CA's certificate, and a certificate and key that it issued for the API server's name alone.

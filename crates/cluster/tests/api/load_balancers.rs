@@ -1,10 +1,11 @@
 //! The assignment of LoadBalancer addresses, under the chart's RBAC and admission policy.
 
 use bootlace_model::lb_ipam::{CLASS, CONDITION, REQUEST_ANNOTATION};
-use bootlace_model::settings::Settings;
+use bootlace_model::settings::Current;
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
-use crate::control_plane::{ControlPlane, Server, call, eventually};
+use crate::control_plane::{ControlPlane, Server, call, eventually, listed};
 
 const SERVICES: &str = "/api/v1/namespaces/default/services";
 
@@ -55,11 +56,16 @@ async fn services_get_keep_and_give_back_addresses() {
     let pod =
         json!({"metadata": metadata, "spec": {"serviceAccountName": "bootlace", "containers": containers}});
     server.create("/api/v1/namespaces/kube-system/pods", pod).await;
-    let settings = Settings::from_json(&values.to_string()).unwrap();
-    let leader = api.assign_addresses("kube-system", "a", &settings);
+    // A pool of the last run, from which nothing may be assigned.
+    let stored = Current { is_listed: false, ..listed(r#"{"loadBalancer": {"pools": ["198.51.100.1"]}}"#) };
+    let settings = watch::Sender::new(stored);
+    let leader = api.assign_addresses("kube-system", "a", settings.subscribe());
 
     add(server, "theirs", json!({}), json!({"loadBalancerClass": "example.com/other"})).await;
     add(server, "first", json!({}), json!({"loadBalancerClass": CLASS})).await;
+    let lease = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/bootlace-addresses";
+    assert!(server.call("GET", lease, Value::Null).await.is_err());
+    settings.send_replace(listed(&values.to_string()));
     expect(server, "first", "192.0.2.4 Assigned").await;
     let request = json!({REQUEST_ANNOTATION: "2001:db8::53, 192.0.2.6"});
     add(server, "dual", request, json!({"ipFamilyPolicy": "RequireDualStack"})).await;
@@ -78,7 +84,7 @@ async fn services_get_keep_and_give_back_addresses() {
     // Neither a restart nor the loss of the ledger moves an address.
     drop(leader);
     server.delete("/api/v1/namespaces/kube-system/configmaps/bootlace-addresses").await;
-    let leader = api.assign_addresses("kube-system", "a", &settings);
+    let leader = api.assign_addresses("kube-system", "a", settings.subscribe());
     server.delete(&format!("{SERVICES}/asks")).await;
     expect(server, "late", "192.0.2.5 Assigned").await;
     expect(server, "first", "192.0.2.4 Assigned").await;

@@ -4,22 +4,13 @@ use std::fs;
 use std::process::Command;
 
 use bootlace_lab::tools;
-use bootlace_model::settings::Settings;
 use serde_json::{Value, json};
 
-use crate::chart::{render, settings};
+use crate::chart::{defaults, find, objects, render, settings};
 use crate::control_plane::run;
 
 const EVERYTHING: &str = "--namespace net --set prometheus.serviceMonitor.enabled=true,prometheus.rules.enabled=true \
     --set hubble.metrics.enabled={drop},hubble.metrics.serviceMonitor.enabled=true";
-
-fn objects(arguments: &str) -> Vec<Value> {
-    serde_saphyr::from_multiple(&render(arguments).unwrap()).unwrap()
-}
-
-fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
-    objects.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name).expect(name)
-}
 
 fn selects(selector: &Value, labels: &Value) -> bool {
     selector.as_object().unwrap().iter().all(|(key, value)| labels[key] == *value)
@@ -32,7 +23,7 @@ fn promtool() -> Command {
 #[test]
 fn nothing_is_offered_unasked_and_the_agent_hears_nothing_of_it() {
     assert!(!render("").unwrap().contains("monitoring.coreos.com"));
-    let mut expected = Settings::default();
+    let mut expected = defaults();
     expected.hubble.metrics.enabled = vec!["drop".into()];
     assert_eq!(settings(EVERYTHING), expected);
 }

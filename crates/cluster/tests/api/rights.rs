@@ -9,11 +9,12 @@ use bootlace_model::network::PublicKey;
 use bootlace_model::objects::{Name, NetworkUnavailable, NodeClaim, Update};
 use bootlace_model::reason::Reason;
 use bootlace_model::report::{Problem, Report, Subject};
-use bootlace_model::settings::Settings;
+use bootlace_model::settings::{CONFIG_MAP, ConfigMapData};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::control_plane::{ControlPlane, PATIENCE, Server, call, eventually, run, tool};
+use crate::control_plane::{ControlPlane, PATIENCE, Server, call, eventually, listed, run, tool};
 
 #[tokio::test]
 async fn an_agent_writes_its_own_fields_and_no_others() {
@@ -92,7 +93,9 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
         assert!(error.contains(refusal), "{path}: {error}");
     }
     reads_the_cluster_cidr(&api, &agent, &server).await;
-    assigns_blocks(&plane, &server).await;
+    follows_its_settings(&api, &server).await;
+    finds_the_newest_sandbox_failure(&api, &server).await;
+    assigns_pod_cidrs(&plane, &server).await;
 
     server.delete("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/bootlace").await;
     let api = plane.agent(&server, "e").await;
@@ -134,28 +137,80 @@ async fn reads_the_cluster_cidr(api: &Api, agent: &kube::Client, server: &Server
     assert_eq!(next().await, "kube-controller-manager-a [10.8.0.0/14]");
 }
 
-/// Nodes `a` and `b` exist. Two agents compete to share out three blocks.
-async fn assigns_blocks(plane: &ControlPlane, server: &Server) {
-    let settings = Settings::from_json(r#"{"ipam": {"pool": ["10.42.0.0/22"]}}"#).unwrap();
+/// Nodes `a` and `b` exist. Two agents compete to share out three pod CIDRs.
+async fn assigns_pod_cidrs(plane: &ControlPlane, server: &Server) {
+    let settings = watch::Sender::new(listed(r#"{"ipam": {"pool": ["10.42.0.0/22"]}}"#));
     let address = json!({"status": {"addresses": [{"type": "InternalIP", "address": "10.42.1.7"}]}});
     server.call("PATCH", "/api/v1/nodes/a/status", address).await.unwrap();
     let agents = [("c", plane.agent(server, "c").await), ("d", plane.agent(server, "d").await)];
-    let mut problems: Vec<_> =
-        agents.iter().map(|(node, api)| api.assign_addresses("kube-system", node, &settings)).collect();
+    let mut problems: Vec<_> = agents
+        .iter()
+        .map(|(node, api)| api.assign_addresses("kube-system", node, settings.subscribe()))
+        .collect();
     let exhausted = async || problems.iter().position(|problems| !problems.borrow().is_empty());
     let holder = eventually("the pool runs out", exhausted).await;
     assert_eq!(
         problems[holder].borrow()["ipam.pool"].message,
         "ipam.pool 10.42.0.0/22 has no free block for node d"
     );
-    let block = async |node: &str| {
+    let pod_cidr = async |node: &str| {
         server.get(&format!("/api/v1/nodes/{node}")).await["spec"]["podCIDRs"][0].as_str().map(str::to_owned)
     };
     for (node, expected) in [("a", "10.42.0.0/24"), ("b", "10.42.2.0/24"), ("c", "10.42.3.0/24")] {
-        assert_eq!(block(node).await.as_deref(), Some(expected));
+        assert_eq!(pod_cidr(node).await.as_deref(), Some(expected));
     }
 
     problems.remove(holder);
     server.delete("/api/v1/nodes/b").await;
-    assert_eq!(eventually("the other agent takes over", async || block("d").await).await, "10.42.2.0/24");
+    assert_eq!(eventually("the other agent takes over", async || pod_cidr("d").await).await, "10.42.2.0/24");
+
+    server.add_node("f").await;
+    let has_problem = || !problems[0].borrow().is_empty();
+    eventually("the pool runs out again", async || has_problem().then_some(())).await;
+    settings.send_replace(listed("{}"));
+    eventually("the problem goes with its pool", async || (!has_problem()).then_some(())).await;
+    settings.send_replace(listed(r#"{"ipam": {"pool": ["10.42.0.0/21"]}}"#));
+    assert_eq!(eventually("the wider pool serves", async || pod_cidr("f").await).await, "10.42.4.0/24");
+}
+
+async fn follows_its_settings(api: &Api, server: &Server) {
+    let mut versions = api.watch_config_map("kube-system", CONFIG_MAP);
+    let mut expect = async |level: Option<&str>| {
+        let is_met = |data: Option<ConfigMapData>| data.as_ref().map(|data| &*data["logLevel"]) == level;
+        while !is_met(timeout(PATIENCE, versions.recv()).await.unwrap().unwrap()) {}
+    };
+    expect(Some("info")).await;
+    let maps = "/api/v1/namespaces/kube-system/configmaps";
+    let debug = json!({"metadata": {"name": CONFIG_MAP}, "data": {"logLevel": "debug"}});
+    server.call("PATCH", &format!("{maps}/{CONFIG_MAP}"), debug.clone()).await.unwrap();
+    expect(Some("debug")).await;
+    server.delete(&format!("{maps}/{CONFIG_MAP}")).await;
+    expect(None).await;
+    server.create(maps, debug).await;
+    expect(Some("debug")).await;
+
+    let mut forbidden = api.watch_config_map("kube-system", "other");
+    assert_eq!(timeout(PATIENCE, forbidden.recv()).await.unwrap(), Some(None));
+}
+
+async fn finds_the_newest_sandbox_failure(api: &Api, server: &Server) {
+    for (message, uid, reason, minute) in [
+        ("a-old", "this", "FailedCreatePodSandBox", 1),
+        ("b-newest", "this", "FailedCreatePodSandBox", 3),
+        ("c-older", "this", "FailedCreatePodSandBox", 2),
+        ("d-mount", "this", "FailedMount", 4),
+        ("e-namesake", "former", "FailedCreatePodSandBox", 5),
+    ] {
+        let event = json!({
+            "metadata": {"name": message},
+            "involvedObject": {"kind": "Pod", "namespace": "default", "name": "web", "uid": uid},
+            "reason": reason,
+            "message": message,
+            "lastTimestamp": format!("2025-01-01T00:0{minute}:00Z"),
+        });
+        server.create("/api/v1/namespaces/default/events", event).await;
+    }
+    let pod = Name::new("default", "web");
+    assert_eq!(api.sandbox_failure(&pod, "this").await.unwrap().as_deref(), Some("b-newest"));
+    assert_eq!(api.sandbox_failure(&pod, "next").await.unwrap(), None);
 }

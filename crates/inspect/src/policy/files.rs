@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::objects::{Objects, WORKLOADS, literal, placeholder, text};
 
-const OTHER_KINDS: [&str; 5] = ["Pod", "Namespace", "Node", "Service", "EndpointSlice"];
+const OTHER_KINDS: [&str; 6] = ["Pod", "Namespace", "Node", "Service", "EndpointSlice", "ConfigMap"];
 
 pub fn read(paths: &[PathBuf], namespace: &str) -> anyhow::Result<Objects> {
     let mut objects = Objects::default();

@@ -65,6 +65,9 @@ impl Cluster {
             add(&mut objects, if_allowed(self.get(NODE, None, text(&pod, "/spec/nodeName")).await))?;
             add(&mut objects, if_allowed(self.list(POD, None, AGENT_LABEL).await))?;
         }
+        if let Some(Name { namespace, name }) = network::settings_config_map(&objects) {
+            add(&mut objects, if_allowed(self.get(("ConfigMap", "v1"), Some(&namespace), &name).await))?;
+        }
         Ok(objects)
     }
 

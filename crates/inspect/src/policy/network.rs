@@ -7,7 +7,7 @@ use bootlace_cluster::convert;
 use bootlace_model::objects::{Change, Name, Service};
 use bootlace_model::policy::path::Network;
 use bootlace_model::services::HostPort;
-use bootlace_model::settings::Settings;
+use bootlace_model::settings::{Current, Live, resolve};
 use serde_json::{Value, json};
 
 use super::objects::{Objects, converted, items, text};
@@ -87,13 +87,32 @@ pub fn add_services(
     Ok(())
 }
 
-/// The agents' own, if their Pods or their DaemonSet are among the objects.
-pub fn settings(objects: &Objects) -> Option<Settings> {
-    let is_agent = |pod: &&Value| text(pod, "/metadata/ownerReferences/0/name") == "bootlace";
-    let pods = objects.of_kind("Pod").map(|(_, manifest)| &manifest.object).filter(is_agent);
+/// The agents' settings, if their Pods or their DaemonSet are among the objects. They count as listed if their
+/// ConfigMap is there too.
+pub fn settings(objects: &Objects) -> Option<Current> {
+    let (_, json) = settings_variable(objects)?;
+    let config_map =
+        settings_config_map(objects).and_then(|name| objects.versions("ConfigMap", &name).first());
+    let data = config_map.map(|it| serde_json::from_value(it.object["data"].clone()).unwrap_or_default());
+    Some(resolve(json, data.as_ref().map_or(Live::Unlisted, Live::Listed), None).0)
+}
+
+/// Where the agents' live values are.
+pub fn settings_config_map(objects: &Objects) -> Option<Name> {
+    let (namespace, json) = settings_variable(objects)?;
+    let name = resolve(json, Live::Unlisted, None).0.settings.settings_config_map;
+    (!name.is_empty()).then(|| Name::new(namespace, &name))
+}
+
+/// The agents' namespace, and their `BOOTLACE_SETTINGS`.
+fn settings_variable(objects: &Objects) -> Option<(&str, &str)> {
+    let pods = objects.of_kind("Pod").map(|(name, manifest)| (name, &manifest.object));
+    let pods = pods.filter(|(_, pod)| text(pod, "/metadata/ownerReferences/0/name") == "bootlace");
     let sets = objects.of_kind("DaemonSet").filter(|(name, _)| &*name.name == "bootlace");
-    let pods = pods.chain(sets.map(|(_, manifest)| &manifest.object["spec"]["template"]));
-    let variables = pods.flat_map(|pod| items(&pod["spec"]["containers"])).flat_map(|it| items(&it["env"]));
-    let mut variables = variables.filter(|variable| variable["name"] == "BOOTLACE_SETTINGS");
-    variables.find_map(|variable| Settings::from_json(text(variable, "/value")).ok())
+    let templates = sets.map(|(name, manifest)| (name, &manifest.object["spec"]["template"]));
+    pods.chain(templates).find_map(|(name, pod)| {
+        let mut variables = items(&pod["spec"]["containers"]).iter().flat_map(|it| items(&it["env"]));
+        let variable = variables.find(|variable| variable["name"] == "BOOTLACE_SETTINGS")?;
+        Some((&*name.namespace, text(variable, "/value")))
+    })
 }

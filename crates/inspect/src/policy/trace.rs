@@ -9,6 +9,7 @@ use bootlace_model::net::{Family, Protocol};
 use bootlace_model::objects::Name;
 use bootlace_model::policy::Direction;
 use bootlace_model::policy::path::{Network, NoPath, Party, Path, Through};
+use bootlace_model::settings::Current;
 
 use super::network;
 use super::objects::Objects;
@@ -43,12 +44,11 @@ impl Trace {
         if let Some(address) = trace.to.party.address.filter(|_| trace.to.party.pod.is_none()) {
             network::add_services(objects, &mut trace.network, address, query.port.0)?;
         }
-        match network::settings(objects) {
-            Some(settings) => trace.network.settings = settings,
-            None if trace.network.services.is_empty() => {}
-            None => {
-                trace.notes.push("Bootlace's settings were not found, so the defaults are assumed".into())
-            }
+        let Current { settings, problems, is_listed } = network::settings(objects).unwrap_or_default();
+        trace.network.settings = settings;
+        trace.notes.extend(problems.iter().map(|it| format!("{}; its default is assumed", it.message)));
+        if !is_listed && !trace.network.services.is_empty() {
+            trace.notes.push("Bootlace's settings were not found, so the defaults are assumed".into());
         }
         trace.check_client(objects, query.via.as_deref())?;
         trace.entries = trace.follow(query.via.as_deref()).map_err(|cause| trace.explain(&cause))?;

@@ -66,6 +66,8 @@ pub(super) struct Admission {
     me: Name,
     allowed: Vec<IpNet>,
     pools: Vec<Span>,
+    /// `ipam.pool`, which is also counted in `pod_cidrs`.
+    pod_pools: Vec<IpNet>,
     reserved_ports: HashMap<(u16, Protocol), &'static str>,
 
     /// On this node's devices now.
@@ -97,14 +99,25 @@ impl Admission {
         ];
         let mut admission = Self {
             me,
-            allowed: settings.external_ips.allowed_cidrs.clone(),
-            pools: settings.load_balancer.pools.clone(),
             reserved_ports: well_known.chain(own.map(|port| (port, "Bootlace"))).collect(),
-            vips: settings.vip.address.into_iter().collect(),
             ..Self::default()
         };
-        settings.ipam.pool.iter().for_each(|pool| admission.pod_cidrs.count(pool.trunc(), 1));
+        admission.set_settings(settings);
         admission
+    }
+
+    pub fn set_settings(&mut self, settings: &Settings) {
+        let new = (&settings.external_ips.allowed_cidrs, &settings.load_balancer.pools, &settings.ipam.pool);
+        if new != (&self.allowed, &self.pools, &self.pod_pools) {
+            self.pod_pools.iter().for_each(|pool| self.pod_cidrs.count(pool.trunc(), -1));
+            (self.allowed, self.pools, self.pod_pools) = (new.0.clone(), new.1.clone(), new.2.clone());
+            self.pod_pools.iter().for_each(|pool| self.pod_cidrs.count(pool.trunc(), 1));
+            // Every claim but a ClusterIP's: whether `allowedCIDRs` is empty matters outside its ranges too.
+            self.stale.insert(Topic::Port(0)..=Topic::Port(u16::MAX));
+        }
+        if let Some(vip) = settings.vip.address {
+            self.add_vip(vip);
+        }
     }
 
     /// `service` is the one that claims, if it is no pod.

@@ -61,6 +61,11 @@ impl ServiceTable {
         }
     }
 
+    /// Follows the live settings. A former VIP stays reserved, as its process may hold it for a while yet.
+    pub fn set_settings(&mut self, settings: &Settings) {
+        self.admission.set_settings(settings);
+    }
+
     pub fn apply_node(&mut self, change: Change<Node>) {
         for (name, node) in change.into_edits(self.admission.node_names()) {
             if let Some(own) = node.as_ref().filter(|node| name == self.me && node.zone != self.topology.zone)

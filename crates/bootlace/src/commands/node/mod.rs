@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use bootlace_agent::{Host, Identity};
 use bootlace_model::objects::Name;
-use bootlace_model::settings::{Cni, Settings};
+use bootlace_model::settings::Cni;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,11 +45,9 @@ impl Command {
                 clean_up(&Cni { bin_path: cni_bin_path, conf_path: cni_conf_path, ..Cni::default() })
             }
             Self::Agent { node_name, pod_name, pod_namespace, settings } => {
-                let settings = Settings::from_json(&settings)?;
                 let identity =
                     Identity { node: Name::new("", &node_name), pod: Name::new(&pod_namespace, &pod_name) };
-                super::start_logging();
-                Host::run_in(|host| super::block_on(bootlace_agent::run(host, identity, settings)))?;
+                Host::run_in(|host| super::block_on(bootlace_agent::run(host, identity, &settings)))?;
                 Ok(ExitCode::SUCCESS)
             }
         }

@@ -228,3 +228,32 @@ fn many_refusals_in_one_namespace_hide_none_in_another() {
     changes(&mut table);
     assert!(refusals(&table)[1].contains("shop/mistake"));
 }
+
+#[test]
+fn new_settings_give_what_a_restart_with_them_would() {
+    let table_under = |settings| {
+        let mut table = empty_table(settings);
+        table.apply_service(Change::Applied(name("edge"), external("203.0.113.7", 6443)));
+        table
+    };
+    let mut table = table_under("{}");
+    let mut before = changes(&mut table).remove("203.0.113.7:6443/TCP").flatten();
+    for settings in [
+        r#"{"externalIPs": {"allowedCIDRs": ["198.51.100.0/24"]}}"#,
+        r#"{"loadBalancer": {"pools": ["203.0.113.0/28"]}}"#,
+        r#"{"ipam": {"pool": ["203.0.0.0/16"]}}"#,
+        "{}",
+        r#"{"vip": {"address": "203.0.113.7"}}"#,
+    ] {
+        let mut restarted = table_under(settings);
+        let expected = changes(&mut restarted).remove("203.0.113.7:6443/TCP").flatten();
+        assert_ne!(expected, before, "{settings}");
+        let settings = Settings::from_json(settings).unwrap();
+        table.set_settings(&settings);
+        assert_eq!(changes(&mut table)["203.0.113.7:6443/TCP"], expected);
+        assert_eq!(refusals(&table), refusals(&restarted));
+        table.set_settings(&settings);
+        assert_eq!(table.take_changes(), None);
+        before = expected;
+    }
+}

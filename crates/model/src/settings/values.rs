@@ -1,11 +1,11 @@
-//! The agent's settings. They have the names and shape of the chart's values.
+//! Every value, with its type and default.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
-use crate::net::{Family, Span, is_routable};
+use crate::net::{Family, Span};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]
@@ -16,7 +16,7 @@ pub struct Settings {
     pub k8s_service_port: Option<u16>,
     pub routing_mode: RoutingMode,
     pub tunnel_port: u16,
-    /// In native mode, route each peer's pod block through that peer's address.
+    /// In native mode, route each peer's pod CIDR through that peer's address.
     pub auto_direct_node_routes: bool,
     /// Pods reach this range without masquerade.
     #[serde(rename = "ipv4NativeRoutingCIDR", deserialize_with = "optional")]
@@ -48,6 +48,9 @@ pub struct Settings {
     pub bpf: Capacities,
     /// Serves `/healthz`, `/readyz` and `/metrics`.
     pub health_port: u16,
+    pub log_level: LogLevel,
+    /// The ConfigMap of live values, in the agent's namespace. Empty if there is none.
+    pub settings_config_map: String,
 }
 
 impl Default for Settings {
@@ -75,8 +78,20 @@ impl Default for Settings {
             hubble: Hubble::default(),
             bpf: Capacities::default(),
             health_port: 9745,
+            log_level: LogLevel::default(),
+            settings_config_map: String::new(),
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -135,7 +150,7 @@ pub enum ChainingMode {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]
 pub struct Ipam {
-    /// Where blocks come from for nodes without `podCIDRs`: one range a family at most.
+    /// Where pod CIDRs come from for nodes without `podCIDRs`: one range a family at most.
     pub pool: Vec<IpNet>,
     pub ipv4_mask_size: u8,
     pub ipv6_mask_size: u8,
@@ -177,7 +192,7 @@ pub struct Encryption {
     pub enabled: bool,
     /// WireGuard's UDP port.
     pub port: u16,
-    /// The ranges that all nodes' pod blocks come from.
+    /// The ranges that all nodes' pod CIDRs come from.
     #[serde(rename = "podCIDRs")]
     pub pod_cidrs: Vec<IpNet>,
 }
@@ -242,7 +257,7 @@ pub struct Capacities {
     pub backends: u32,
     pub affinity: u32,
     pub source_ranges: u32,
-    /// Pod blocks and addresses of all nodes.
+    /// Pod CIDRs and addresses of all nodes.
     pub ranges: u32,
     /// Addresses of this node's pods.
     pub pods: u32,
@@ -275,21 +290,7 @@ impl Capacities {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum SettingsError {
-    #[error("the settings cannot be read: {0}; compare them with the chart's values.yaml")]
-    Unreadable(#[from] serde_json::Error),
-    #[error("{0}")]
-    Invalid(String),
-}
-
 impl Settings {
-    pub fn from_json(text: &str) -> Result<Self, SettingsError> {
-        let settings: Self = serde_json::from_str(text)?;
-        settings.validate().map_err(SettingsError::Invalid)?;
-        Ok(settings)
-    }
-
     pub fn masquerades(&self, family: Family) -> bool {
         match family {
             Family::V4 => self.enable_ipv4_masquerade,
@@ -309,52 +310,6 @@ impl Settings {
     pub fn native_ranges(&self) -> impl Iterator<Item = IpNet> {
         self.ipv4_native_routing_cidr.into_iter().chain(self.ipv6_native_routing_cidr).map(|net| net.trunc())
     }
-
-    fn validate(&self) -> Result<(), String> {
-        if self.auto_direct_node_routes && self.routing_mode != RoutingMode::Native {
-            return Err("autoDirectNodeRoutes needs routingMode: native; set that, or turn it off".into());
-        }
-        if [self.tunnel_port, self.health_port, self.encryption.port].contains(&0) {
-            return Err("tunnelPort, healthPort and encryption.port must be between 1 and 65535".into());
-        }
-        if let Some(range) = self.encryption.pod_cidrs.iter().find(|range| range.prefix_len() < 8) {
-            return Err(format!(
-                "encryption.podCIDRs has {range}, which would cut the nodes off; give the pods' ranges alone"
-            ));
-        }
-        if self.mtu != 0 && !(576..=65_535).contains(&self.mtu) {
-            return Err(format!("MTU is {}; use 576 to 65535, or 0 to take it from the routes", self.mtu));
-        }
-        for (key, family, range) in [
-            ("ipv4NativeRoutingCIDR", Family::V4, self.ipv4_native_routing_cidr),
-            ("ipv6NativeRoutingCIDR", Family::V6, self.ipv6_native_routing_cidr),
-        ] {
-            if let Some(range) = range.filter(|range| !family.has(range.addr())) {
-                return Err(format!("{key} is {range}; give an {family} range"));
-            }
-        }
-        let mut ends = self.load_balancer.pools.iter().flat_map(|pool| [pool.first, pool.last]);
-        if let Some(end) = ends.find(|end| !is_routable(*end)) {
-            return Err(format!(
-                "loadBalancer.pools includes {end}; give free unicast addresses of the nodes' network"
-            ));
-        }
-        for family in Family::BOTH {
-            let mut pools = self.ipam.pool.iter().filter(|pool| family.has(pool.addr()));
-            let Some(pool) = pools.next() else { continue };
-            if pools.next().is_some() {
-                return Err(format!("ipam.pool has two {family} ranges; give one for each family"));
-            }
-            let (size, longest) = (self.ipam.mask_size(family), pool.max_prefix_len() - 2);
-            if !(pool.prefix_len()..=longest).contains(&size) {
-                return Err(format!(
-                    "ipam.pool {pool} cannot be cut into /{size} blocks; use a mask size from {} to {longest}",
-                    pool.prefix_len()
-                ));
-            }
-        }
-        Ok(())
-    }
 }
 
 /// Reads a value as charts write it: a number may be quoted, and an empty string means unset.
@@ -369,34 +324,4 @@ where
         other => other.to_string(),
     };
     text.trim().parse().map(Some).map_err(|error| serde::de::Error::custom(format!("{text:?}: {error}")))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn empty_strings_are_unset_and_ports_may_be_quoted() {
-        let settings =
-            Settings::from_json(r#"{"k8sServicePort": "6443", "ipv4NativeRoutingCIDR": ""}"#).unwrap();
-        assert_eq!(settings, Settings { k8s_service_port: Some(6443), ..Settings::default() });
-    }
-
-    #[test]
-    fn mistakes_are_named() {
-        for (json, named) in [
-            (r#"{"routingmode": "native"}"#, "unknown field `routingmode`"),
-            (r#"{"k8sServicePort": "https"}"#, "\"https\""),
-            (r#"{"autoDirectNodeRoutes": true}"#, "routingMode: native"),
-            (r#"{"ipv4NativeRoutingCIDR": "fd00::/8"}"#, "give an IPv4 range"),
-            (r#"{"ipam": {"pool": ["10.0.0.0/25"]}}"#, "from 25 to 30"),
-            (r#"{"ipam": {"pool": ["10.0.0.0/16", "10.1.0.0/16"]}}"#, "two IPv4 ranges"),
-            (r#"{"loadBalancer": {"pools": ["0.0.0.0/0"]}}"#, "includes 0.0.0.0"),
-            (r#"{"encryption": {"podCIDRs": ["0.0.0.0/0"]}}"#, "would cut the nodes off"),
-            (r#"{"MTU": 100}"#, "576 to 65535"),
-        ] {
-            let message = Settings::from_json(json).unwrap_err().to_string();
-            assert!(message.contains(named), "{json}: {message}");
-        }
-    }
 }
