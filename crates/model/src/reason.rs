@@ -133,6 +133,7 @@ reasons! {
     NoNodes: Error,
     NoSuchNode: Error,
     NodeLost: Error,
+    NodeUnreachable: Error,
     NodeNotReady: Error,
     NoAgent: Error,
     ImageUnavailable: Error,

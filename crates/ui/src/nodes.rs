@@ -18,8 +18,11 @@ pub struct Survey {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct NodeHealth {
     pub name: String,
+    /// The DaemonSet is not meant to run here.
+    pub left_out: bool,
     pub problems: Vec<Problem>,
     pub report: Option<Report>,
 }
@@ -43,7 +46,7 @@ pub struct Search {
 pub struct NodesView<'a> {
     nodes: Vec<&'a NodeHealth>,
     total: usize,
-    unwell: usize,
+    unhealthy: usize,
     problems: &'a [Problem],
     stage_titles: BTreeMap<Stage, String>,
     unreachable: &'a BTreeMap<String, String>,
@@ -79,7 +82,7 @@ impl Nodes {
         NodesView {
             nodes,
             total: all.len(),
-            unwell: all.iter().filter(|node| !node.problems.is_empty()).count(),
+            unhealthy: all.iter().filter(|node| !node.problems.is_empty()).count(),
             problems: &self.survey.problems,
             stage_titles: Stage::ALL.map(|stage| (stage, stage.to_string())).into(),
             unreachable: &self.unreachable,

@@ -60,12 +60,12 @@
  * @property {Peer[]} peers
  * @property {Problem[]} warnings
  *
- * @typedef {{name: string, problems: Problem[], report: Report | null}} NodeHealth
+ * @typedef {{name: string, leftOut: boolean, problems: Problem[], report: Report | null}} NodeHealth
  *
  * @typedef {object} NodesView
  * @property {NodeHealth[]} nodes
  * @property {number} total
- * @property {number} unwell
+ * @property {number} unhealthy
  * @property {Problem[]} problems
  * @property {Record<string, string>} stageTitles
  * @property {Record<string, string>} unreachable Why no flows come, by node.

@@ -43,7 +43,7 @@ function describe(report, titles) {
     stages(report, titles),
     facts([
       ["API server", report.api && `${report.api.address}, found by ${report.api.foundBy}`],
-      ["Pod blocks", report.podBlocks.join(", ")],
+      ["Pod CIDRs", report.podBlocks.join(", ")],
       ["Version", report.version],
     ]),
     el("h3", `Peers · ${probed}${report.peerCount}`),
@@ -53,8 +53,8 @@ function describe(report, titles) {
 
 /** @param {NodesView} view */
 export function showNodes(view) {
-  const unwell = view.unwell > 0 && `${view.unwell} unwell`;
-  const alarm = unwell || (view.problems.length > 0 && count(view.problems.length, "problem"));
+  const unhealthy = view.unhealthy > 0 && `${view.unhealthy} unhealthy`;
+  const alarm = unhealthy || (view.problems.length > 0 && count(view.problems.length, "problem"));
   say("node-count", alarm || String(view.total || ""));
   byId("node-count").classList.toggle("bad", alarm !== false);
   const newProblem = () => el("div");
@@ -62,7 +62,7 @@ export function showNodes(view) {
     fill(element, trouble("bad", message, fix)),
   );
   const part = view.nodes.length < view.total ? `${view.nodes.length} of ` : "";
-  say("nodes-shown", `${part}${count(view.total, "node")}, unwell ones first`);
+  say("nodes-shown", `${part}${count(view.total, "node")}, unhealthy ones first`);
 
   // Maps, as a node may be called `constructor`.
   const [unreachable, lost] = [new Map(Object.entries(view.unreachable)), new Map(Object.entries(view.lost))];
@@ -77,11 +77,15 @@ export function showNodes(view) {
     cards,
     ({ name }) => name,
     create,
-    (card, { name, problems, report, silence, lost }) => {
+    (card, { name, leftOut, problems, report, silence, lost }) => {
+      if (leftOut) {
+        fill(card, el("div.bar", el("h2", name), el("span.faint", "Left out")));
+        return;
+      }
       // A report outlives its node until the kubelet is missed.
       const calm =
-        silence === undefined ? el("span.verdict.good", "Well") : el("span.verdict.warn", "Not answering");
-      const health = problems.length > 0 ? el("span.verdict.dropped", "Unwell") : calm;
+        silence === undefined ? el("span.verdict.good", "Healthy") : el("span.verdict.warn", "Not answering");
+      const health = problems.length > 0 ? el("span.verdict.dropped", "Unhealthy") : calm;
       fill(
         card,
         el("div.bar", el("h2", name), health),

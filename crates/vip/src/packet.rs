@@ -110,7 +110,7 @@ pub enum Verdict {
     Unrelated,
 }
 
-pub fn judge(settings: &Settings, envelope: Envelope, bytes: &[u8]) -> Verdict {
+pub fn classify(settings: &Settings, envelope: Envelope, bytes: &[u8]) -> Verdict {
     let other_id = bytes.get(1).is_some_and(|&id| id != settings.router_id);
     let advertisement = match Advertisement::decode(envelope, bytes) {
         Ok(advertisement) => advertisement,
@@ -224,7 +224,7 @@ mod tests {
             bytes[index] = byte;
             bytes
         };
-        assert_eq!(judge(&settings, peer, &good), Verdict::Ours(ours.clone()));
+        assert_eq!(classify(&settings, peer, &good), Verdict::Ours(ours.clone()));
         for (envelope, bytes, reason) in [
             (peer, vec![], IgnoreReason::Malformed),
             (peer, good[..11].to_vec(), IgnoreReason::Malformed),
@@ -238,11 +238,11 @@ mod tests {
             (peer, sent(peer, &advertisement(8, "10.0.0.9")), IgnoreReason::OtherRouterId),
             (from("10.0.0.2"), sent(from("10.0.0.2"), &ours), IgnoreReason::UnknownPeer),
         ] {
-            assert_eq!(judge(&settings, envelope, &bytes), Verdict::Ignored(reason), "{bytes:?}");
+            assert_eq!(classify(&settings, envelope, &bytes), Verdict::Ignored(reason), "{bytes:?}");
         }
-        assert_eq!(judge(&settings, peer, &sent(peer, &advertisement(8, "10.0.0.8"))), Verdict::Unrelated);
+        assert_eq!(classify(&settings, peer, &sent(peer, &advertisement(8, "10.0.0.8"))), Verdict::Unrelated);
         let version_2_neighbour = [0x21, 8, 100, 1, 0, 1, 0, 0, 10, 0, 0, 8];
-        assert_eq!(judge(&settings, peer, &version_2_neighbour), Verdict::Unrelated);
+        assert_eq!(classify(&settings, peer, &version_2_neighbour), Verdict::Unrelated);
     }
 
     #[test]
@@ -281,7 +281,7 @@ mod tests {
                 let start = [VERSION_AND_TYPE, 9, 100, random.u8(..4)];
                 let kept = random.usize(..=start.len().min(bytes.len()));
                 bytes[..kept].copy_from_slice(&start[..kept]);
-                assert!(!matches!(judge(&settings, from(source), &bytes), Verdict::Ours(_)), "{bytes:?}");
+                assert!(!matches!(classify(&settings, from(source), &bytes), Verdict::Ours(_)), "{bytes:?}");
             }
         }
     }

@@ -62,8 +62,12 @@ async fn survey_while_watched<Never>(cluster: &ClusterArgs, board: &Board) -> Ne
         let began = Instant::now();
         let verdict = monitor.check().await;
         let nodes = verdict.nodes.into_iter();
-        let nodes =
-            nodes.map(|node| NodeHealth { name: node.name, problems: node.problems, report: node.report });
+        let nodes = nodes.map(|node| NodeHealth {
+            name: node.name,
+            left_out: node.left_out,
+            problems: node.problems,
+            report: node.report,
+        });
         board.show(Survey { problems: verdict.problems, nodes: nodes.collect() });
         // A large cluster takes longer to list, so it is asked less often.
         sleep(SHORTEST_PAUSE.max(began.elapsed() * 5)).await;

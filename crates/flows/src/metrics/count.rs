@@ -2,9 +2,10 @@
 
 use std::fmt::Display;
 
-use super::Item;
-use super::series::Labels;
-use crate::api::SECOND;
+use prometheus_client::registry::Registry;
+
+use super::context::Context;
+use super::series::{Family, Labels};
 use crate::api::flow::{DropReason, TrafficDirection, Verdict};
 use crate::party::Party;
 use crate::record::{End, EventType, Record, Transport};
@@ -68,11 +69,45 @@ pub static KINDS: [Kind; 9] = [
     },
 ];
 
+/// One item of `hubble.metrics.enabled`.
+pub struct Item {
+    pub kind: &'static Kind,
+    /// Those of the kind's own options that are set.
+    options: Vec<&'static str>,
+    context: Context,
+    families: Vec<Family>,
+}
+
+impl Item {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (name, options) = text.split_once(':').unwrap_or((text, ""));
+        let kind = KINDS.iter().find(|kind| kind.name == name).ok_or_else(|| {
+            let known: Vec<_> = KINDS.iter().map(|kind| kind.name).collect();
+            format!("Bootlace has no metric {name:?}, only {}", known.join(", "))
+        })?;
+        let mut item = Self { kind, options: Vec::new(), context: Context::default(), families: Vec::new() };
+        for option in options.split(';').filter(|option| !option.is_empty()) {
+            let (key, value) = option.split_once('=').unwrap_or((option, ""));
+            match kind.options.iter().find(|own| own.eq_ignore_ascii_case(key)) {
+                Some(own) => item.options.push(own),
+                None if item.context.set(key, value)? => {}
+                None => return Err(format!("{name} has no option {key:?}")),
+            }
+        }
+        Ok(item)
+    }
+
+    pub fn registered(self, registry: &mut Registry) -> Self {
+        let families = self.kind.metrics.iter().map(|(name, help)| Family::register(registry, name, help));
+        Self { families: families.collect(), ..self }
+    }
+}
+
 type Pairs<'a> = [(&'a str, &'a dyn Display)];
 
 /// Counts one flow in one item's metrics.
 pub struct Tally<'a> {
-    item: &'a mut Item,
+    item: &'a Item,
     labels: &'a mut Labels,
     time: u64,
     ends: [&'a End; 2],
@@ -80,7 +115,7 @@ pub struct Tally<'a> {
 }
 
 impl<'a> Tally<'a> {
-    pub(super) fn new(flow: &'a Record, item: &'a mut Item, labels: &'a mut Labels) -> Self {
+    pub(super) fn new(flow: &'a Record, item: &'a Item, labels: &'a mut Labels) -> Self {
         Self {
             item,
             labels,
@@ -107,12 +142,12 @@ impl<'a> Tally<'a> {
 
     fn add(&mut self, metric: usize, own: &Pairs) {
         self.write_labels(own);
-        self.item.metrics[metric].add(self.labels, self.time, 1);
+        self.item.families[metric].record(self.labels, self.time, 1);
     }
 
     fn observe(&mut self, metric: usize, own: &Pairs, nanoseconds: u64) {
         self.write_labels(own);
-        self.item.metrics[metric].observe(self.labels, self.time, nanoseconds as f64 / SECOND as f64);
+        self.item.families[metric].record(self.labels, self.time, nanoseconds);
     }
 }
 

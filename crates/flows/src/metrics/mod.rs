@@ -11,32 +11,31 @@ use std::fmt;
 use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::Hubble;
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::registry::Registry;
 
 use crate::api::flow::LostEventSource;
 use crate::record::Record;
-use context::Context;
-use count::{KINDS, Kind, Tally};
-use series::{Labels, Metric};
+use count::{Item, Tally};
+use series::{Family, Labels};
 
 pub struct Metrics {
+    registry: Registry,
     items: Vec<Item>,
-    lost: Metric,
+    lost: Family,
     /// Kept for its allocation.
     labels: Labels,
 }
 
-struct Item {
-    kind: &'static Kind,
-    /// Those of the kind's own options that are set.
-    options: Vec<&'static str>,
-    context: Context,
-    metrics: Vec<Metric>,
-}
-
 impl Default for Metrics {
     fn default() -> Self {
-        let lost = Metric::new("lost_events_total", "Events that were not recorded, or not read in time");
-        let mut metrics = Self { items: Vec::new(), lost, labels: Labels::default() };
+        let mut registry = Registry::with_prefix("hubble");
+        let lost = Family::register(
+            &mut registry,
+            "lost_events_total",
+            "Events that were not recorded, or not read in time",
+        );
+        let mut metrics = Self { registry, items: Vec::new(), lost, labels: Labels::default() };
         // From zero, so that the first loss shows as an increase.
         use LostEventSource::{HubbleRingBuffer, ObserverEventsQueue, PerfEventRingBuffer};
         for source in [PerfEventRingBuffer, ObserverEventsQueue, HubbleRingBuffer] {
@@ -51,8 +50,8 @@ impl Metrics {
     pub fn new(settings: &Hubble) -> (Self, Vec<Problem>) {
         let (mut metrics, mut problems) = (Self::default(), Vec::new());
         for text in settings.metrics.enabled.iter().flat_map(|items| items.split_whitespace()) {
-            match Item::new(text).and_then(|item| metrics.check(item, settings)) {
-                Ok(item) => metrics.items.push(item),
+            match Item::parse(text).and_then(|item| metrics.check(item, settings)) {
+                Ok(item) => metrics.items.push(item.registered(&mut metrics.registry)),
                 Err(why) => problems.push(Problem::new(
                     Reason::BadMetric,
                     format!("the item {text:?} of hubble.metrics.enabled is left out: {why}"),
@@ -76,44 +75,19 @@ impl Metrics {
     }
 
     pub(crate) fn count(&mut self, flow: &Record) {
-        for item in &mut self.items {
+        for item in &self.items {
             (item.kind.count)(flow, &mut Tally::new(flow, item, &mut self.labels));
         }
     }
 
     pub(crate) fn count_loss(&mut self, source: LostEventSource, count: u64) {
         self.labels.clear();
-        self.lost.add(self.labels.add("source", source.as_str_name().to_ascii_lowercase()), 0, count);
-    }
-}
-
-impl Item {
-    fn new(text: &str) -> Result<Self, String> {
-        let (name, options) = text.split_once(':').unwrap_or((text, ""));
-        let kind = KINDS.iter().find(|kind| kind.name == name).ok_or_else(|| {
-            let known: Vec<_> = KINDS.iter().map(|kind| kind.name).collect();
-            format!("Bootlace has no metric {name:?}, only {}", known.join(", "))
-        })?;
-        let metrics = kind.metrics.iter().map(|(name, help)| Metric::new(name, help)).collect();
-        let mut item = Self { kind, options: Vec::new(), context: Context::default(), metrics };
-        for option in options.split(';').filter(|option| !option.is_empty()) {
-            let (key, value) = option.split_once('=').unwrap_or((option, ""));
-            match kind.options.iter().find(|own| own.eq_ignore_ascii_case(key)) {
-                Some(own) => item.options.push(own),
-                None if item.context.set(key, value)? => {}
-                None => return Err(format!("{name} has no option {key:?}")),
-            }
-        }
-        Ok(item)
+        self.lost.record(self.labels.add("source", source.as_str_name().to_ascii_lowercase()), 0, count);
     }
 }
 
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.items
-            .iter()
-            .flat_map(|item| &item.metrics)
-            .chain([&self.lost])
-            .try_for_each(|metric| metric.fmt(f))
+        prometheus_text::encode(f, &self.registry)
     }
 }

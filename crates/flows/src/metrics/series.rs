@@ -1,125 +1,146 @@
-//! A metric with a bounded number of series, in Prometheus' text format.
+//! A family of series whose number is bounded.
 //!
-//! A series is keyed by its labels as they are printed, so counting allocates nothing.
+//! `prometheus-client`'s own `Family` can neither refuse a new series nor find the stale ones.
 
 use std::collections::HashMap;
 use std::fmt::{self, Display, Write};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use prometheus_client::encoding::{
+    EncodeLabel, EncodeLabelSet, EncodeMetric, LabelSetEncoder, MetricEncoder,
+};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
 
 use crate::api::SECOND;
 
 pub const MAX_SERIES: usize = 2048;
-/// Takes what finds no room, so that sums stay right.
-const OVERFLOW: &str = r#"overflow="true""#;
-/// Only a full metric forgets, and only series that have been still for this long.
+/// Only a full family evicts, and only series that have not changed for this long.
 const STALE_AFTER: u64 = 600 * SECOND;
 /// Prometheus' default, in seconds.
 const BUCKETS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
-#[derive(Default)]
-pub struct Labels(String);
+/// Names and values in one reusable buffer, so that counting in an existing series allocates nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Labels {
+    text: String,
+    /// Where each label's name starts, where its value starts, and where that ends.
+    bounds: Vec<[usize; 3]>,
+}
 
 impl Labels {
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.text.clear();
+        self.bounds.clear();
     }
 
     pub fn add(&mut self, name: &str, value: impl Display) -> &mut Self {
-        let separator = if self.0.is_empty() { "" } else { "," };
-        self.0.extend([separator, name, "=\""]);
-        let _ = write!(Escaped(&mut self.0), "{value}");
-        self.0.push('"');
+        let start = self.text.len();
+        let _ = write!(self.text, "{name}{value}");
+        self.bounds.push([start, start + name.len(), self.text.len()]);
         self
     }
 }
 
-struct Escaped<'a>(&'a mut String);
-
-impl Write for Escaped<'_> {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        for c in text.chars() {
-            match c {
-                '\n' => self.0.push_str("\\n"),
-                '"' | '\\' => self.0.extend(['\\', c]),
-                _ => self.0.push(c),
-            }
-        }
-        Ok(())
+impl EncodeLabelSet for Labels {
+    fn encode(&self, encoder: &mut LabelSetEncoder) -> fmt::Result {
+        self.bounds.iter().try_for_each(|&[name, value, end]| {
+            (&self.text[name..value], &self.text[value..end]).encode(encoder.encode_label())
+        })
     }
 }
 
-/// A counter, or a histogram if its name ends in `_seconds`.
-pub struct Metric {
-    name: &'static str,
-    help: &'static str,
-    series: HashMap<Box<str>, Series>,
+#[derive(Clone, Debug)]
+pub struct Family {
+    kind: MetricType,
+    table: Arc<Mutex<Table>>,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    series: HashMap<Labels, Series>,
     swept_at: u64,
 }
 
-#[derive(Default)]
+#[derive(Debug)]
 struct Series {
-    count: u64,
-    touched_at: u64,
-    /// The sum, and the count up to each bound.
-    histogram: Option<Box<(f64, [u64; BUCKETS.len()])>>,
+    value: Value,
+    changed_at: u64,
 }
 
-impl Metric {
-    pub fn new(name: &'static str, help: &'static str) -> Self {
-        Self { name, help, series: HashMap::new(), swept_at: 0 }
-    }
+#[derive(Debug)]
+enum Value {
+    Counter(Counter),
+    Histogram(Histogram),
+}
 
-    pub fn add(&mut self, labels: &Labels, time: u64, amount: u64) {
-        self.edit(labels, time, |series| series.count += amount);
-    }
-
-    pub fn observe(&mut self, labels: &Labels, time: u64, seconds: f64) {
-        self.edit(labels, time, |series| {
-            let (sum, buckets) = &mut **series.histogram.get_or_insert_default();
-            *sum += seconds;
-            buckets.iter_mut().zip(BUCKETS).for_each(|(count, bound)| *count += u64::from(seconds <= bound));
-            series.count += 1;
-        });
-    }
-
-    fn edit(&mut self, Labels(labels): &Labels, time: u64, edit: impl FnOnce(&mut Series)) {
-        let series = match self.series.get_mut(&**labels) {
-            Some(series) => series,
-            None => {
-                let key = if self.make_room(time) { labels } else { OVERFLOW };
-                self.series.entry(key.into()).or_default()
-            }
+impl Family {
+    /// A counter if the name ends in `_total`, else a histogram of seconds.
+    pub fn register(registry: &mut Registry, name: &str, help: &str) -> Self {
+        let (name, kind) = match name.strip_suffix("_total") {
+            Some(stem) => (stem, MetricType::Counter),
+            None => (name, MetricType::Histogram),
         };
-        series.touched_at = time;
-        edit(series);
+        let family = Self { kind, table: Arc::default() };
+        registry.register(name, help, family.clone());
+        family
     }
 
-    fn make_room(&mut self, time: u64) -> bool {
+    /// Adds to a counter, or gives a histogram a duration in nanoseconds.
+    pub fn record(&self, labels: &Labels, time: u64, amount: u64) {
+        let mut table = self.lock();
+        let series = match table.series.get_mut(labels) {
+            Some(series) => series,
+            None => table.insert(labels, time, self.kind),
+        };
+        series.changed_at = time;
+        match &series.value {
+            Value::Counter(counter) => _ = counter.inc_by(amount),
+            Value::Histogram(histogram) => histogram.observe(amount as f64 / SECOND as f64),
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Table {
+    /// Without room, this gives the overflow series, so that sums stay right.
+    fn insert(&mut self, labels: &Labels, time: u64, kind: MetricType) -> &mut Series {
         if self.series.len() >= MAX_SERIES && time.abs_diff(self.swept_at) > STALE_AFTER / 10 {
             self.swept_at = time;
-            self.series.retain(|_, series| time.abs_diff(series.touched_at) < STALE_AFTER);
+            self.series.retain(|_, series| time.abs_diff(series.changed_at) < STALE_AFTER);
         }
-        self.series.len() < MAX_SERIES
+        let mut key = Labels::default();
+        match self.series.len() < MAX_SERIES {
+            true => key.clone_from(labels),
+            false => _ = key.add("overflow", true),
+        }
+        self.series.entry(key).or_insert_with(|| {
+            let value = match kind {
+                MetricType::Histogram => Value::Histogram(Histogram::new(BUCKETS)),
+                _ => Value::Counter(Counter::default()),
+            };
+            Series { value, changed_at: time }
+        })
     }
 }
 
-impl Display for Metric {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, help, .. } = self;
-        let kind = if name.ends_with("_seconds") { "histogram" } else { "counter" };
-        writeln!(f, "# HELP hubble_{name} {help}\n# TYPE hubble_{name} {kind}")?;
-        let mut all: Vec<_> = self.series.iter().collect();
+impl EncodeMetric for Family {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        let table = self.lock();
+        let mut all: Vec<_> = table.series.iter().collect();
         all.sort_by_key(|(labels, _)| *labels);
-        for (labels, Series { count, histogram, .. }) in all {
-            let Some((sum, buckets)) = histogram.as_deref() else {
-                writeln!(f, "hubble_{name}{{{labels}}} {count}")?;
-                continue;
-            };
-            for (bound, count) in BUCKETS.iter().zip(buckets) {
-                writeln!(f, "hubble_{name}_bucket{{{labels},le=\"{bound}\"}} {count}")?;
-            }
-            writeln!(f, "hubble_{name}_bucket{{{labels},le=\"+Inf\"}} {count}")?;
-            writeln!(f, "hubble_{name}_sum{{{labels}}} {sum}\nhubble_{name}_count{{{labels}}} {count}")?;
-        }
-        Ok(())
+        all.into_iter().try_for_each(|(labels, series)| match &series.value {
+            Value::Counter(counter) => counter.encode(encoder.encode_family(labels)?),
+            Value::Histogram(histogram) => histogram.encode(encoder.encode_family(labels)?),
+        })
+    }
+
+    fn metric_type(&self) -> MetricType {
+        self.kind
     }
 }

@@ -1,6 +1,12 @@
 //! `bootlace status`: reads what the agents have published, and checks that it can be believed.
 
+mod evaluate;
+mod faults;
+mod heartbeat;
+mod placement;
 pub mod render;
+#[cfg(test)]
+mod testing;
 mod verdict;
 mod vips;
 
@@ -13,6 +19,7 @@ use bootlace_model::report::{Problem, Report};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
+use self::heartbeat::Heartbeats;
 pub use self::verdict::{NodeVerdict, Verdict};
 use crate::Progress;
 use crate::installation::{self, AGENT_LABEL};
@@ -87,8 +94,13 @@ impl Monitor {
         let pods = Api::namespaced(client.clone(), &set.namespace().unwrap_or_default());
         let (nodes, pods) =
             tokio::try_join!(installation::nodes(&client), installation::list("Pods", &pods, AGENT_LABEL))?;
+        let mut verdict = evaluate::of_cluster(&set, &nodes, &pods, &Heartbeats::new());
+        // Heartbeats only tell who is at fault, so a healthy cluster is spared the list.
+        if verdict.nodes.iter().any(|node| !node.healthy) {
+            verdict = evaluate::of_cluster(&set, &nodes, &pods, &heartbeat::read(&client).await);
+        }
         self.client = Some(client);
-        Ok(verdict::of_cluster(&set, &nodes, &pods))
+        Ok(verdict)
     }
 }
 
@@ -99,5 +111,5 @@ fn ask_this_node() -> Result<Verdict, Problem> {
         let (message, fix) = text.rsplit_once("; ").unwrap_or((&text, "see the log of the agent's pod"));
         Problem::new(Reason::AgentUnreachable, message, fix)
     })?;
-    Ok(Verdict::new(Vec::new(), vec![verdict::of_report(report)]))
+    Ok(Verdict::new(Vec::new(), vec![evaluate::of_report(report)]))
 }

@@ -8,7 +8,7 @@ use super::verdict::{NodeVerdict, Verdict};
 use super::vips;
 use crate::text::{count, explained, some_of, table};
 
-/// A cluster with more nodes lists only those that are not well, and only this many.
+/// A cluster with more nodes lists only those that are unhealthy, and only this many.
 const MOST_ROWS: usize = 20;
 /// How many wordings of one reason are shown.
 const MOST_WORDINGS: usize = 3;
@@ -18,11 +18,11 @@ pub fn cluster(verdict: &Verdict, all: bool) -> Vec<String> {
     let total = verdict.nodes.len();
     let rows: Vec<_> = match all || total <= MOST_ROWS {
         true => verdict.nodes.iter().map(row).collect(),
-        false => unwell(verdict).into_iter().take(MOST_ROWS).map(row).collect(),
+        false => unhealthy(verdict).into_iter().take(MOST_ROWS).map(row).collect(),
     };
     if !rows.is_empty() {
         let header =
-            ["NODE", "STATE", "STAGES", "PEERS", "POD BLOCKS", "API SERVER", "FOUND BY"].map(String::from);
+            ["NODE", "STATE", "STAGES", "PEERS", "POD CIDRS", "API SERVER", "FOUND BY"].map(String::from);
         lines.extend(table(&[&[header], &rows[..]].concat()));
         if rows.len() < total {
             lines.push(format!("... and {} more; --all lists them", total - rows.len()));
@@ -34,7 +34,7 @@ pub fn cluster(verdict: &Verdict, all: bool) -> Vec<String> {
         node.report.iter().flat_map(|report| &report.warnings).map(|warning| (&*node.name, warning))
     });
     let errors =
-        unwell(verdict).into_iter().flat_map(|node| node.problems.iter().map(|it| (&*node.name, it)));
+        unhealthy(verdict).into_iter().flat_map(|node| node.problems.iter().map(|it| (&*node.name, it)));
     lines.extend(grouped("error", errors));
     lines.extend(verdict.problems.iter().flat_map(|problem| explained("error", problem)));
     lines.extend(grouped("warning", warnings));
@@ -42,6 +42,7 @@ pub fn cluster(verdict: &Verdict, all: bool) -> Vec<String> {
         if lines.last().is_some_and(|line| !line.is_empty()) {
             lines.push(String::new());
         }
+        lines.extend(left_out(verdict));
         lines.extend(encryption(verdict));
         lines.push(summary(verdict));
     }
@@ -58,38 +59,56 @@ pub fn one_node(node: &NodeVerdict) -> Vec<String> {
     lines.extend(node.problems.iter().flat_map(|problem| explained("error", problem)));
     let warnings = node.report.iter().flat_map(|report| &report.warnings);
     lines.extend(warnings.flat_map(|warning| explained("warning", warning)));
-    lines.push(format!("Node {} is {}.", node.name, if node.healthy { "well" } else { "not well" }));
+    let state = match node {
+        NodeVerdict { left_out: true, .. } => "left out by the DaemonSet's nodeSelector or affinity",
+        NodeVerdict { healthy: true, .. } => "healthy",
+        _ => "unhealthy",
+    };
+    lines.push(format!("Node {} is {state}.", node.name));
     lines
 }
 
 /// One line on what is being waited for.
 pub fn progress(verdict: &Verdict) -> String {
-    let unwell = unwell(verdict);
+    let unhealthy = unhealthy(verdict);
     let of_a_node =
-        unwell.first().and_then(|node| Some(format!("{}: {}", node.name, node.problems.first()?.message)));
+        unhealthy.first().and_then(|node| Some(format!("{}: {}", node.name, node.problems.first()?.message)));
     let first = of_a_node.or_else(|| Some(verdict.problems.first()?.message.clone())).unwrap_or_default();
-    match verdict.nodes.len() {
+    match selected(verdict) {
         0 => first,
-        total => format!("{} of {total} well; {first}", total - unwell.len()),
+        total => format!("{} of {total} healthy; {first}", total - unhealthy.len()),
     }
 }
 
-fn unwell(verdict: &Verdict) -> Vec<&NodeVerdict> {
+fn unhealthy(verdict: &Verdict) -> Vec<&NodeVerdict> {
     let mut nodes: Vec<_> = verdict.nodes.iter().filter(|node| !node.healthy).collect();
     nodes.sort_by_key(|node| node.step);
     nodes
 }
 
+/// How many nodes should run an agent.
+fn selected(verdict: &Verdict) -> usize {
+    verdict.nodes.iter().filter(|node| !node.left_out).count()
+}
+
+fn left_out(verdict: &Verdict) -> Option<String> {
+    let names: Vec<_> = verdict.nodes.iter().filter(|node| node.left_out).map(|node| &*node.name).collect();
+    (!names.is_empty())
+        .then(|| format!("Left out by the DaemonSet's nodeSelector or affinity: {}.", some_of(&names)))
+}
+
 fn summary(verdict: &Verdict) -> String {
-    let nodes = count(verdict.nodes.len(), "node");
+    let nodes = count(selected(verdict), "node");
     if verdict.healthy {
         let versions: BTreeSet<_> =
             verdict.nodes.iter().filter_map(|node| Some(&*node.report.as_ref()?.version)).collect();
-        return format!("Bootlace {} is well on {nodes}.", some_of(&Vec::from_iter(versions)));
+        return format!("Bootlace {} is healthy on {nodes}.", some_of(&Vec::from_iter(versions)));
     }
-    match unwell(verdict).len() {
-        0 => "The rollout is not finished.".into(),
-        unwell => format!("Not well: {unwell} of {nodes}. `bootlace status --node NAME` shows one in full."),
+    match unhealthy(verdict).len() {
+        0 => format!("Unhealthy: the cluster has {}.", count(verdict.problems.len(), "problem")),
+        unhealthy => {
+            format!("Unhealthy: {unhealthy} of {nodes}. `bootlace status --node NAME` shows one in full.")
+        }
     }
 }
 
@@ -114,7 +133,11 @@ fn row(node: &NodeVerdict) -> [String; 7] {
         |cell: fn(&Report) -> Option<String>| node.report.as_ref().and_then(cell).unwrap_or("-".into());
     [
         node.name.clone(),
-        node.problems.first().map_or("ok".into(), |problem| problem.reason.to_string()),
+        match node.problems.first() {
+            Some(problem) => problem.reason.to_string(),
+            None if node.left_out => "left out".into(),
+            None => "ok".into(),
+        },
         of_report(|report| {
             Some(format!(
                 "{}/{}",
@@ -146,7 +169,7 @@ fn details(report: &Report) -> Vec<String> {
         ("Version", Some(report.version.clone())),
         ("API server", api),
         (
-            "Pod blocks",
+            "Pod CIDRs",
             pod_cidrs(report).map(|pod_cidrs| format!("{pod_cidrs} ({} in use)", report.addresses_in_use)),
         ),
         ("Pod MTU", report.pod_mtu.map(|mtu| mtu.to_string())),
@@ -208,9 +231,9 @@ mod tests {
     use bootlace_model::reason::Reason;
     use bootlace_model::report::Encryption;
 
-    use super::super::verdict::of_report;
-    use super::super::verdict::tests::healthy_report;
     use super::*;
+    use crate::status::evaluate::of_report;
+    use crate::status::testing::healthy_report;
 
     fn nodes(total: usize, edit: impl Fn(usize, &mut Report)) -> Verdict {
         let node = |number| {
@@ -226,14 +249,29 @@ mod tests {
         assert_eq!(
             cluster(&nodes(1, |_, _| {}), false),
             [
-                "NODE  STATE  STAGES  PEERS  POD BLOCKS    API SERVER      FOUND BY",
+                "NODE  STATE  STAGES  PEERS  POD CIDRS     API SERVER      FOUND BY",
                 "n0    ok     7/7     1/1    10.42.0.0/24  127.0.0.1:6443  a loopback port",
                 "",
-                "Bootlace 0.1.0 is well on 1 node.",
+                "Bootlace 0.1.0 is healthy on 1 node.",
             ]
         );
-        assert_eq!(cluster(&nodes(500, |_, _| {}), false), ["Bootlace 0.1.0 is well on 500 nodes."]);
+        assert_eq!(cluster(&nodes(500, |_, _| {}), false), ["Bootlace 0.1.0 is healthy on 500 nodes."]);
         assert_eq!(cluster(&nodes(500, |_, _| {}), true).len(), 503);
+    }
+
+    #[test]
+    fn nodes_that_are_left_out_are_shown_and_not_counted() {
+        let mut verdict = nodes(1, |_, _| {});
+        verdict.nodes.push(NodeVerdict::left_out("win".into()));
+        let lines = cluster(&verdict, false);
+        assert!(lines[2].starts_with("win   left out  -"), "{lines:#?}");
+        assert_eq!(
+            lines[4..],
+            [
+                "Left out by the DaemonSet's nodeSelector or affinity: win.",
+                "Bootlace 0.1.0 is healthy on 1 node."
+            ]
+        );
     }
 
     #[test]
@@ -257,7 +295,7 @@ mod tests {
             if number == 499 {
                 report.stages[2].done = false;
                 report.stages[2].problem =
-                    Some(Problem::new(Reason::NoPodRange, "no block", "set ipam.pool"));
+                    Some(Problem::new(Reason::NoPodRange, "no pod CIDR", "set ipam.pool"));
             }
         });
         let lines = cluster(&verdict, false);
@@ -266,7 +304,7 @@ mod tests {
         let errors: Vec<_> = lines.iter().filter(|line| line.starts_with("error")).collect();
         assert_eq!(
             errors[..2],
-            ["error on n499: no block", "error on n499, n99, n199, n299, n399: map 99 is full"]
+            ["error on n499: no pod CIDR", "error on n499, n99, n199, n299, n399: map 99 is full"]
         );
         assert!(errors[4].ends_with("and 480 more: more of the kind MapFull"), "{errors:#?}");
     }

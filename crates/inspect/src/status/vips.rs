@@ -67,9 +67,9 @@ impl Views<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::verdict::of_report;
-    use super::super::verdict::tests::healthy_report;
     use super::*;
+    use crate::status::evaluate::of_report;
+    use crate::status::testing::healthy_report;
 
     #[test]
     fn a_vip_needs_exactly_one_holder() {

@@ -41,7 +41,7 @@ fn the_page_works_in_chromium() -> Result<()> {
     two_hundred_workloads_stay_readable(&server, &mut browser)?;
     the_keyboard_reaches_a_drop(&mut browser)?;
     markup_stays_text(&server, &mut browser)?;
-    gaps_and_unwell_nodes_are_shown(&server, &mut browser)?;
+    gaps_and_unhealthy_nodes_are_shown(&server, &mut browser)?;
 
     assert_eq!(browser.complaints, [""; 0]);
     let origin = format!("http://{}/", server.keys().0);
@@ -122,7 +122,7 @@ fn markup_stays_text(server: &Running, browser: &mut Browser) -> Result<()> {
     Ok(())
 }
 
-fn gaps_and_unwell_nodes_are_shown(server: &Running, browser: &mut Browser) -> Result<()> {
+fn gaps_and_unhealthy_nodes_are_shown(server: &Running, browser: &mut Browser) -> Result<()> {
     let status = |state: NodeState| {
         let (node_names, message) = (vec!["n2".into()], "its agent is not running".into());
         server.tell(
@@ -146,17 +146,17 @@ fn gaps_and_unwell_nodes_are_shown(server: &Running, browser: &mut Browser) -> R
         Stage::ALL.map(|stage| StageReport { stage, done: stage < Stage::Datapath, problem: None }).into();
     let report = Some(Report { stages, peers: vec![peer], peer_count: 1, ..Report::default() });
     let problems = vec![Problem::new(Reason::DatapathFailed, "UDP port 8472 is taken", "set `tunnelPort`")];
-    let silent = NodeHealth { name: "n2".into(), problems: Vec::new(), report: None };
-    let nodes = vec![NodeHealth { name: "n1".into(), problems, report }, silent];
+    let silent = NodeHealth { name: "n2".into(), left_out: false, problems: Vec::new(), report: None };
+    let nodes = vec![NodeHealth { name: "n1".into(), left_out: false, problems, report }, silent];
     server.board.show(Survey { problems: Vec::new(), nodes });
 
     browser.await_text("#notices", &["from n2: its agent is not running", "1,234 events lost on n1"])?;
-    browser.click("#show-nodes", "1 unwell")?;
+    browser.click("#show-nodes", "1 unhealthy")?;
     browser.await_text("article", &["n1", "8472 is taken", "172.30.0.2", "tunnel", "blocked"])?;
     browser.await_text("article", &["n2\nNot answering"])?;
     browser.await_text("li.waiting", &["datapath attached"])?;
     assert_eq!(browser.texts("#map")?, [""; 0]);
-    browser.screenshot("unwell-node")?;
+    browser.screenshot("unhealthy-node")?;
     status(NodeState::NodeConnected);
     wait_for("the notice to go", || {
         ensure!(!browser.texts("#notices")?.concat().contains("n2"), "it stays");

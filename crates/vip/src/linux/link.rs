@@ -20,7 +20,7 @@ pub struct Assigned {
 }
 
 impl Assigned {
-    fn is_vip(&self) -> bool {
+    pub fn is_vip(&self) -> bool {
         self.net.prefix_len() == self.net.max_prefix_len() && self.seconds_left <= ADDRESS_LIFETIME_SECONDS
     }
 }

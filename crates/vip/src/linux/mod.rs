@@ -13,12 +13,13 @@ use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
+use anyhow::Context;
 use futures::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
 use tracing::info;
 
-use self::kernel::Kernel;
+use self::kernel::{Changes, Kernel};
 use self::reporter::Status;
 use crate::Settings;
 use crate::report::Role;
@@ -28,7 +29,7 @@ const RETRY: Duration = Duration::from_millis(500);
 /// Takes part in the election until SIGTERM or SIGINT, keeping a report in `directory`.
 ///
 /// Only a lack of privilege is an error. An interface that is missing or down is reported and waited
-/// for, because at boot the VIP may well start before the network does.
+/// for, because at boot the VIP may start before the network does.
 pub async fn run(settings: &Settings, directory: &Path) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = pin!(async {
@@ -60,9 +61,13 @@ async fn serve(
     status: &Status,
     stop: impl Future<Output = ()> + Clone,
 ) -> anyhow::Result<()> {
+    let mut changes = Changes::subscribe(settings.address).context("cannot watch the interfaces")?;
     loop {
-        let outcome = match kernel.find_link(settings).await {
-            Ok(link) => session::run(settings, &link, kernel, status, stop.clone()).await,
+        let link = kernel.find_link(settings).await;
+        // An unusable interface stays so until the kernel reports a change. Other errors may just pass.
+        let is_unusable = link.as_ref().is_err_and(|error| !error.is::<std::io::Error>());
+        let outcome = match link {
+            Ok(link) => session::run(settings, &link, kernel, &mut changes, status, stop.clone()).await,
             Err(error) => Err(error),
         };
         let Err(error) = outcome else { break };
@@ -72,7 +77,8 @@ async fn serve(
         status.set_role(Role::Waiting, None);
         status.set_fault(Some(format!("{error:#}")));
         tokio::select! {
-            () = sleep(RETRY) => {}
+            changed = changes.next(None), if is_unusable => changed?,
+            () = sleep(RETRY), if !is_unusable => {}
             () = stop.clone() => break,
         }
     }

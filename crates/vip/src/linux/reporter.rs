@@ -16,9 +16,10 @@ use crate::health::Health;
 use crate::report::{IgnoreReason, Ignored, Report, Role, Writer};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
+const CLAIM_RETRY: Duration = Duration::from_millis(500);
 const RECENT: Duration = Duration::from_secs(10);
 
-/// Each setter logs only what is news.
+/// Each setter logs only changes.
 pub struct Status {
     report: RefCell<Report>,
     last_ignored: RefCell<BTreeMap<IgnoreReason, Instant>>,
@@ -130,11 +131,11 @@ pub async fn claim(directory: &Path, address: IpAddr) -> Option<Writer> {
             }
         }
         told = true;
-        sleep(super::RETRY).await;
+        sleep(CLAIM_RETRY).await;
     }
 }
 
-/// Keeps the file true until the status is closed, then removes it.
+/// Keeps the file current until the status is closed, then removes it.
 pub async fn publish(writer: Option<Writer>, status: &Status) {
     let Some(mut writer) = writer else { return };
     let mut failing = false;

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::kernel::Kernel;
+use super::kernel::{Changes, Kernel};
 use super::link::Link;
 use super::reporter::Status;
 use super::sockets::{BUFFER, Sockets};
@@ -19,8 +19,6 @@ use crate::packet::{self, Advertisement, Verdict};
 use crate::report::Role;
 
 const RENEW: Duration = Duration::from_millis(500);
-/// Shorter than the backups' patience, so that a link that was down long enough to be replaced is noticed.
-const LINK_CHECK: Duration = Duration::from_millis(200);
 /// More than a socket holds, so a backlog is read whole, yet a flood cannot hold up the timers.
 const BATCH: usize = 1024;
 
@@ -40,11 +38,12 @@ struct Wanted {
     announcements: u64,
 }
 
-/// Ends well on `stop`, and with the cause if the interface fails or changes. Either way it hands over.
+/// Returns `Ok` on `stop`, and the cause if the interface fails or changes. Either way it hands over.
 pub async fn run(
     settings: &Settings,
     link: &Link,
     kernel: &Kernel,
+    changes: &mut Changes,
     status: &Status,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
@@ -64,7 +63,7 @@ pub async fn run(
         () = stop => Ok(()),
         Err(error) = session.elect(&mut election) => Err(error),
         Err(error) = session.keep_address() => Err(error),
-        Err(error) = session.watch_link() => Err(error),
+        Err(error) = session.watch_link(changes) => Err(error),
     };
     session.send(election.resign());
     if session.wanted.borrow().announcements > 0
@@ -93,7 +92,7 @@ impl Session<'_> {
                     backlog = false;
                     break;
                 };
-                match packet::judge(self.settings, envelope, bytes) {
+                match packet::classify(self.settings, envelope, bytes) {
                     Verdict::Ours(Advertisement { priority, interval, .. }) => {
                         let sender = Candidate { priority, address: envelope.source };
                         self.send(election.receive(began.elapsed(), sender, interval));
@@ -160,11 +159,16 @@ impl Session<'_> {
     }
 
     /// A node without a link would elect itself, and then unseat the real holder on its return.
-    async fn watch_link(&self) -> anyhow::Result<Infallible> {
+    async fn watch_link(&self, changes: &mut Changes) -> anyhow::Result<Infallible> {
         let unchanged = async || self.kernel.find_link(self.settings).await.map(|link| link == *self.link);
+        let mut wanted = self.wanted.subscribe();
         loop {
-            sleep(LINK_CHECK).await;
-            // A listing made while addresses change can miss one, so bad news gets a second look.
+            tokio::select! {
+                changed = changes.next(Some(self.link.index)) => changed?,
+                // The kernel may delay its notification of a lost carrier by a second, so a new holder asks.
+                _ = wanted.changed() => {}
+            }
+            // A dump made while addresses change can miss one, so a difference is checked twice.
             if !matches!(unchanged().await, Ok(true)) && !unchanged().await? {
                 bail!("{} has changed", self.link.name);
             }

@@ -23,7 +23,6 @@ pub const BUFFER: usize = 4096;
 pub struct Sockets<'a> {
     link: &'a Link,
     vrrp: AsyncFd<Socket>,
-    /// Has no protocol, so it receives nothing.
     garp: GarpSender,
 }
 
@@ -143,7 +142,7 @@ fn register(socket: Socket) -> io::Result<AsyncFd<Socket>> {
     Ok(unsafe { AsyncFd::register(socket) }?)
 }
 
-/// Tells a link where an address now is.
+/// Sends gratuitous ARP and unsolicited neighbour advertisements. Its socket has no protocol, so it receives nothing.
 pub struct GarpSender(Socket);
 
 impl GarpSender {

@@ -37,6 +37,34 @@ fn a_blocked_tunnel_port_is_named() -> Result<()> {
 }
 
 #[test]
+fn the_node_at_fault_fails_and_its_peers_do_not() -> Result<()> {
+    TUNNEL.alone(|lab| {
+        let await_only_n3 = |reason: &str| {
+            wait_for(&format!("`status` to fail n3 alone, with {reason}"), || {
+                let outcome = lab.bootlace()?.args(["status", "--format=json"]).outcome()?;
+                let status: Value = serde_json::from_str(&outcome.stdout)?;
+                let failing: Vec<_> =
+                    items(&status["nodes"]).iter().filter(|node| node["healthy"] == false).collect();
+                ensure!(outcome.code == Some(1) && failing.len() == 1, "{status}");
+                let problem = &failing[0]["problems"][0];
+                ensure!(failing[0]["name"] == "n3" && problem["reason"] == reason, "{status}");
+                Ok(problem["message"].to_string())
+            })
+        };
+        lab.wire().block("iifname n3 udp dport 8472")?;
+        await_only_n3("PodPathBlocked")?;
+        // To the rest of the cluster, this is a power cut.
+        lab.wire().block("iifname n3")?;
+        let message = await_only_n3("NodeLost")?;
+        ensure!(
+            message.contains("last heartbeat"),
+            "its Lease did not tell before its Ready condition: {message}"
+        );
+        lab.wire().heal()
+    })
+}
+
+#[test]
 fn connectivity_passes_and_cleans_up() -> Result<()> {
     NATIVE.alone(|lab| {
         let api = lab.api()?;
