@@ -52,7 +52,7 @@ impl Product {
         Self::of(profile).make(IMAGE, &["--profile", profile])
     }
 
-    /// A stand-in for a later release whose flow table has a larger entry: prebuilt, or made on first use.
+    /// A stand-in for a later release whose conntrack table has a larger entry: prebuilt, or made on first use.
     /// The oldest clang builds its programs where that is installed, so that the kernel sees those too.
     pub fn layout_drill() -> Result<Self> {
         static BUILT: OnceLock<Result<Product>> = OnceLock::new();
@@ -75,7 +75,7 @@ impl Product {
         }
     }
 
-    fn make(self, name: &str, options: &[&str]) -> Result<Self> {
+    pub(crate) fn make(self, name: &str, options: &[&str]) -> Result<Self> {
         build_static("bootlace", "bootlace", options, &self.binary)?;
         self.write_image(name, &self.image)?;
         Ok(self)
@@ -88,7 +88,7 @@ impl Product {
             .write(archive)
     }
 
-    fn of(profile: &str) -> Self {
+    pub(crate) fn of(profile: &str) -> Self {
         let dir = target_dir().join("lab").join(profile);
         Self { binary: dir.join("bootlace"), image: dir.join("bootlace-image.tar") }
     }

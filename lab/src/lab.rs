@@ -1,4 +1,4 @@
-//! A lab's life, and the way to each of its parts.
+//! Booting and removing a lab, and access to its machines and clients.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{BufRead, BufReader};
@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use bootlace_lab_helper::janitor;
 
 use crate::control_plane::{self, API_PORT};
-use crate::network::Seat;
+use crate::network::Location;
 use crate::wait::each;
 use crate::{
     Api, Authority, Machine, Node, PORT, Spec, Wire, artifacts, cgroups, pki, pod, reference, tools, wait_for,
@@ -67,7 +67,7 @@ impl Lab {
 
     /// The node `n<number>`.
     pub fn node(&self, number: u8) -> Node<'_> {
-        Node { machine: self.machine_at(Seat::Lan(number), &format!("n{number}")), number }
+        Node { machine: self.machine_at(Location::Lan(number), &format!("n{number}")), number }
     }
 
     /// All nodes, on or off.
@@ -96,22 +96,22 @@ impl Lab {
 
     /// The switch and gateway. kubectl, Helm and the `bootlace` command run in its network namespace.
     pub fn switch(&self) -> Machine<'_> {
-        self.machine_at(Seat::Switch, "switch")
+        self.machine_at(Location::Switch, "switch")
     }
 
     /// Runs etcd, the controller manager and the scheduler.
     pub fn control(&self) -> Machine<'_> {
-        self.machine_at(Seat::Lan(250), "control")
+        self.machine_at(Location::Lan(250), "control")
     }
 
     /// A host on the nodes' network that is no part of the cluster. It runs the test server.
     pub fn outside(&self) -> Machine<'_> {
-        self.machine_at(Seat::Lan(200), "outside")
+        self.machine_at(Location::Lan(200), "outside")
     }
 
     /// A host beyond the gateway. It runs the test server.
     pub fn internet(&self) -> Machine<'_> {
-        self.machine_at(Seat::Internet, "internet")
+        self.machine_at(Location::Internet, "internet")
     }
 
     pub fn machines(&self) -> Vec<Machine<'_>> {
@@ -250,14 +250,14 @@ impl Lab {
         url_of(&running.unwrap_or(self.node(1)))
     }
 
-    fn machine_at(&self, seat: Seat, name: &str) -> Machine<'_> {
-        Machine { lab: self, seat, name: name.to_owned() }
+    fn machine_at(&self, location: Location, name: &str) -> Machine<'_> {
+        Machine { lab: self, location, name: name.to_owned() }
     }
 }
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        // Waiting closes its standard input first, which is its cue.
+        // Waiting closes its standard input first, which tells it to remove the lab.
         if let Some(janitor) = &mut self.janitor {
             let _ = janitor.wait();
         }

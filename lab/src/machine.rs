@@ -15,14 +15,14 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::image::replace;
-use crate::network::Seat;
+use crate::network::Location;
 use crate::{Family, Lab, Netns, Run, tools, wait_for};
 
 /// A node, or one of the lab's other hosts.
 #[derive(Clone)]
 pub struct Machine<'a> {
     pub(crate) lab: &'a Lab,
-    pub(crate) seat: Seat,
+    pub(crate) location: Location,
     pub name: String,
 }
 
@@ -33,7 +33,7 @@ impl Machine<'_> {
     }
 
     pub fn ip_in(&self, family: Family) -> IpAddr {
-        self.seat.address(family)
+        self.location.address(family)
     }
 
     pub fn net(&self) -> Result<Netns> {

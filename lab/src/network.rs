@@ -12,13 +12,13 @@ const GATEWAY: u8 = 254;
 
 /// A machine's place on the network.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Seat {
+pub(crate) enum Location {
     Switch,
     Lan(u8),
     Internet,
 }
 
-impl Seat {
+impl Location {
     pub fn address(self, family: Family) -> IpAddr {
         match self {
             Self::Switch => family.lan(GATEWAY),
@@ -74,7 +74,7 @@ impl Wire<'_> {
     }
 
     pub(crate) fn connect(&self, machine: &Machine) -> Result<()> {
-        let (spec, seat, name) = (&self.lab.spec, machine.seat, &machine.name);
+        let (spec, location, name) = (&self.lab.spec, machine.location, &machine.name);
         let (switch, net, mtu) = (self.net()?, machine.net()?, spec.mtu);
         // A new namespace inherits these from the host, and a test must not depend on the host.
         for (sysctl, value) in [
@@ -86,17 +86,17 @@ impl Wire<'_> {
             net.sysctl(sysctl, value)?;
         }
         net.ip("link set lo up")?;
-        if seat == Seat::Switch {
+        if location == Location::Switch {
             return self.build_switch();
         }
 
-        let (mac, pid) = (seat.mac(), machine.pid()?);
+        let (mac, pid) = (location.mac(), machine.pid()?);
         switch.ip(&format!(
             "link add name {name} mtu {mtu} type veth peer name eth0 address {mac} mtu {mtu} netns {pid}"
         ))?;
-        let routed = spec.routed && seat != Seat::Internet;
-        if seat == Seat::Internet {
-            self.bring_up(&switch, name, |family| seat.gateway(family), false)?;
+        let routed = spec.routed && location != Location::Internet;
+        if location == Location::Internet {
+            self.bring_up(&switch, name, |family| location.gateway(family), false)?;
         } else {
             switch.ip(&format!("link set dev {name} master br0 up"))?;
         }
@@ -104,9 +104,9 @@ impl Wire<'_> {
             switch.ip(&format!("link set dev {name} type bridge_slave isolated on"))?;
             net.sysctl("ipv6/conf/eth0/accept_redirects", "0")?;
         }
-        self.bring_up(&net, "eth0", |family| seat.address(family), routed)?;
+        self.bring_up(&net, "eth0", |family| location.address(family), routed)?;
         for &family in spec.families.all() {
-            let gateway = seat.gateway(family);
+            let gateway = location.gateway(family);
             if routed {
                 net.ip(&format!("route add {gateway} dev eth0"))?;
             }
@@ -134,9 +134,9 @@ impl Wire<'_> {
             // They exist only with br_netfilter loaded, and matter only then.
             let _ = net.sysctl(sysctl, "0");
         }
-        let (mac, mtu) = (Seat::Switch.mac(), self.lab.spec.mtu);
+        let (mac, mtu) = (Location::Switch.mac(), self.lab.spec.mtu);
         net.ip(&format!("link add br0 address {mac} mtu {mtu} type bridge mcast_snooping 0"))?;
-        self.bring_up(&net, "br0", |family| Seat::Switch.address(family), false)?;
+        self.bring_up(&net, "br0", |family| Location::Switch.address(family), false)?;
         net.ip("-4 route add blackhole default")?;
         net.ip("-6 route add blackhole default")?;
         net.nft(

@@ -73,7 +73,7 @@ impl Node<'_> {
     }
 
     /// Its `podCIDRs`.
-    pub fn pod_blocks(&self) -> Result<Vec<IpNet>> {
+    pub fn pod_cidrs(&self) -> Result<Vec<IpNet>> {
         serde_json::from_value(self.object()?["spec"]["podCIDRs"].take())
             .with_context(|| format!("{} has no podCIDRs", self.name))
     }
@@ -83,7 +83,7 @@ impl Node<'_> {
         self.power_on()
     }
 
-    /// Or the kubelet would wait five minutes before each of a container's later restarts.
+    /// Turns off the kubelet's crash-loop back-off, which grows to five minutes.
     pub fn restart_containers_without_delay(&self) -> Result<()> {
         const CONFIG: &str = "/var/lib/kubelet/config.yaml";
         let mut config: Value = serde_json::from_str(&self.read(CONFIG)?)?;
@@ -179,7 +179,9 @@ impl Node<'_> {
             command += &format!(" --register-with-taints={}", spec.layout.server_taint());
         }
         self.add_service("kubelet", command.split_whitespace())?;
-        spec.kube_proxy.map_or(Ok(()), |mode| self.start_kube_proxy(mode))
+        // By default it syncs at most once a second, which tests would wait out after every change.
+        let flags = ["--iptables-min-sync-period=1ms"];
+        spec.kube_proxy.map_or(Ok(()), |mode| self.start_kube_proxy(mode, &flags))
     }
 
     /// Waits for the kubelet to register, then adds the label that a kubelet may not give itself.

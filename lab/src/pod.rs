@@ -56,7 +56,7 @@ impl Lab {
         Ok(self.start_pods(slice::from_ref(manifest))?.remove(0))
     }
 
-    /// Starts pods together, and waits until each runs and its test server, if it has one, listens.
+    /// Starts pods concurrently, and waits until each runs and its test server, if it has one, listens.
     pub fn start_pods(&self, manifests: &[Value]) -> Result<Vec<Pod<'_>>> {
         let api = self.api()?;
         let created = manifests.iter().map(|manifest| api.apply(manifest)).collect::<Result<Vec<_>>>()?;

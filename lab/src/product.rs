@@ -51,7 +51,7 @@ impl Lab {
         self.bootlace()?.arg("status").outcome()
     }
 
-    /// Waits until every agent is of the DaemonSet's latest version and ready, and `status` finds all well.
+    /// Waits until every agent is of the DaemonSet's latest version and ready, and `status` passes.
     pub fn await_healthy(&self) -> Result<()> {
         wait_for("the agents to be ready", || {
             let (set, nodes) = (self.api()?.get(DAEMON_SET)?, self.nodes().len());

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::network::Seat;
+use crate::network::Location;
 use crate::shell::commas;
 use crate::wait::each;
 use crate::{Family, Lab, Machine, Node, ProxyMode, tools, wait_for};
@@ -14,7 +14,7 @@ use crate::{Family, Lab, Machine, Node, ProxyMode, tools, wait_for};
 const INSTALLED: &str = "reference-cni";
 
 impl Node<'_> {
-    pub fn start_kube_proxy(&self, mode: ProxyMode) -> Result<()> {
+    pub fn start_kube_proxy(&self, mode: ProxyMode, flags: &[&str]) -> Result<()> {
         let kubeconfig = "/var/lib/kube-proxy/kubeconfig";
         self.write_kubeconfig(kubeconfig, &self.api_url(), "system:kube-proxy", None)?;
         let pod_ranges = commas(self.lab.spec.families.all().iter().map(|family| family.pod_range()));
@@ -25,7 +25,7 @@ impl Node<'_> {
              --conntrack-max-per-core=0 --oom-score-adj=0",
             format!("{mode:?}").to_lowercase(),
         );
-        self.add_service("kube-proxy", command.split_whitespace())
+        self.add_service("kube-proxy", command.split_whitespace().chain(flags.iter().copied()))
     }
 
     /// Copies a plugin of the CNI project, such as `portmap`, into the node's plugin directory.
@@ -38,14 +38,14 @@ impl Node<'_> {
 /// Gives every node the reference pod network, and routes to all the others.
 pub(crate) fn install(lab: &Lab) -> Result<()> {
     each(&lab.nodes(), |node| {
-        let blocks = wait_for("a pod block", || node.pod_blocks())?;
+        let cidrs = wait_for("a pod CIDR", || node.pod_cidrs())?;
         for plugin in ["ptp", "host-local", "portmap", "loopback"] {
             node.install_cni_plugin(plugin)?;
         }
-        let ranges: Vec<_> = blocks.iter().map(|block| json!([{"subnet": block}])).collect();
+        let ranges: Vec<_> = cidrs.iter().map(|cidr| json!([{"subnet": cidr}])).collect();
         let default =
-            |block: &ipnet::IpNet| json!({"dst": if block.addr().is_ipv4() { "0.0.0.0/0" } else { "::/0" }});
-        let routes: Vec<_> = blocks.iter().map(default).collect();
+            |cidr: &ipnet::IpNet| json!({"dst": if cidr.addr().is_ipv4() { "0.0.0.0/0" } else { "::/0" }});
+        let routes: Vec<_> = cidrs.iter().map(default).collect();
         let ipam =
             json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": "/run/cni/ipam"});
         let config = json!({"cniVersion": "1.0.0", "name": "reference", "plugins": [
@@ -53,7 +53,7 @@ pub(crate) fn install(lab: &Lab) -> Result<()> {
             {"type": "portmap", "capabilities": {"portMappings": true}},
         ]});
         node.write(&format!("{}/10-reference.conflist", lab.spec.cni_conf_dir), config.to_string())?;
-        Ok(fs::write(node.dir().join(INSTALLED), serde_json::to_vec(&blocks)?)?)
+        Ok(fs::write(node.dir().join(INSTALLED), serde_json::to_vec(&cidrs)?)?)
     })?;
     each(&lab.nodes(), |node| add_routes(node))
 }
@@ -64,14 +64,14 @@ pub(crate) fn add_routes(machine: &Machine) -> Result<()> {
         return Ok(());
     }
     let (lab, net) = (machine.lab, machine.net()?);
-    for peer in lab.nodes().iter().filter(|peer| peer.seat != machine.seat) {
-        let Ok(blocks) = fs::read(peer.dir().join(INSTALLED)) else { continue };
-        for block in serde_json::from_slice::<Vec<ipnet::IpNet>>(&blocks)? {
-            let family = Family::of(block.addr());
-            let route = |via| format!("route replace {block} via {via}");
+    for peer in lab.nodes().iter().filter(|peer| peer.location != machine.location) {
+        let Ok(cidrs) = fs::read(peer.dir().join(INSTALLED)) else { continue };
+        for cidr in serde_json::from_slice::<Vec<ipnet::IpNet>>(&cidrs)? {
+            let family = Family::of(cidr.addr());
+            let route = |via| format!("route replace {cidr} via {via}");
             if lab.spec.routed {
                 lab.switch().net()?.ip(&route(peer.ip_in(family)))?;
-                net.ip(&route(Seat::Switch.address(family)))?;
+                net.ip(&route(Location::Switch.address(family)))?;
             } else {
                 net.ip(&route(peer.ip_in(family)))?;
             }

@@ -1,18 +1,21 @@
 //! Set-up, the image, the release, the tests and the linters.
 
 use std::fs;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bootlace_lab::artifacts::{self, IMAGE, PREBUILT, Product, cargo};
 use bootlace_lab::dist::{self, Dist, ImageName};
 use bootlace_lab::tools::{self, Missing, Task};
-use bootlace_lab::{Run, product};
+use bootlace_lab::{Run, product, released};
 use clap::ValueEnum;
 
 use crate::{guest, linters, reference, root};
 
 const THREADS: &str = "RUST_TEST_THREADS";
+/// Selects the end-to-end tests that `test` leaves out.
+const IGNORED: [&str; 5] = ["--workspace", "--test", "e2e", "--", "--ignored"];
+const CLIPPY: [&str; 6] = ["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"];
 
 pub fn setup(tasks: &[Task], kubernetes: &str) -> Result<()> {
     let missing = Missing::for_tasks(tasks);
@@ -56,27 +59,42 @@ pub fn dist(profile: &str, image: &ImageName) -> Result<()> {
 pub fn test(args: &[String]) -> Result<()> {
     setup(if args.is_empty() { &[Task::Test, Task::Guest] } else { &[Task::Test] }, tools::KUBERNETES)?;
     setup(&[Task::Test], tools::OLDEST_KUBERNETES)?;
-    Product::layout_drill()?;
-    let mut test = cargo_test()?;
-    if !args.iter().any(|arg| arg == "-p" || arg.starts_with("--package")) {
-        test.arg("--workspace");
+    let has = |flags: &[&str]| args.iter().any(|arg| flags.contains(&arg.split('=').next().unwrap_or(arg)));
+    let selected = || -> Result<Command> {
+        let mut test = cargo_test()?;
+        test.args((!has(&["-p", "--package", "--workspace"])).then_some("--workspace")).args(args);
+        Ok(test)
+    };
+    if args.is_empty() {
+        Product::layout_drill()?;
+        let outcome = selected()?.show();
+        return outcome.and(guest::test(None)).and(reference::ensure_current(&Product::current()?));
     }
-    let outcome = test.args(args).show();
-    if !args.is_empty() {
-        return outcome;
+    // The second image takes a build of its own, and only one test runs it.
+    let mut list = selected()?;
+    list.args((!has(&["--"])).then_some("--")).arg("--list").stderr(Stdio::inherit());
+    if list.read()?.contains("availability::") {
+        Product::layout_drill()?;
     }
-    outcome.and(guest::test(None)).and(reference::ensure_current(&Product::build("dev")?))
+    selected()?.show()
 }
 
 pub fn variants() -> Result<()> {
     setup(&[Task::Test], tools::KUBERNETES)?;
-    cargo_test()?.args(["--workspace", "--test", "e2e", "--", "--ignored", "--skip", "soak::"]).show()
+    cargo_test()?.args(IGNORED).args(["--skip=soak::", "--skip=upgrade::"]).show()
+}
+
+pub fn upgrade(filter: &str) -> Result<()> {
+    setup(&[Task::Lab], tools::KUBERNETES)?;
+    released::build()?;
+    cargo_test()?.args(IGNORED).args(["--nocapture", &format!("upgrade::{filter}")]).show()
 }
 
 pub fn soak(minutes: u32, seed: u64) -> Result<()> {
     setup(&[Task::Lab], tools::KUBERNETES)?;
     cargo_test()?
-        .args(["--workspace", "--test", "e2e", "soak::", "--", "--ignored", "--nocapture"])
+        .args(IGNORED)
+        .args(["--nocapture", "soak::"])
         // After several outages of its API server, a kubelet waits over a minute before it watches again.
         .env("BOOTLACE_LAB_PATIENCE", "240")
         .envs([("BOOTLACE_SOAK_MINUTES", minutes.to_string()), ("BOOTLACE_SEED", seed.to_string())])
@@ -86,7 +104,7 @@ pub fn soak(minutes: u32, seed: u64) -> Result<()> {
 /// Builds what the labs run, so that no test has to.
 fn cargo_test() -> Result<Command> {
     artifacts::helper()?;
-    Product::build("dev")?;
+    Product::current()?;
     let mut test = cargo();
     let runner = if root::is_root() {
         root::with_tools()
@@ -111,8 +129,38 @@ pub fn guest(filter: Option<&str>) -> Result<()> {
     guest::test(filter)
 }
 
-/// The quick ones come first.
+/// The tests often wait, so clippy runs beside them at the lowest priority.
+pub fn ci() -> Result<()> {
+    quick_linters()?;
+    let mut clippy = cargo();
+    // In the tests' target directory it would hold the lock that their builds need.
+    clippy.env("CARGO_TARGET_DIR", artifacts::target_dir().join("clippy")).env("CARGO_TERM_QUIET", "true");
+    let mut clippy = niced(clippy.args(CLIPPY)).spawn()?;
+    let tested = test(&[]);
+    ensure!(clippy.wait()?.success(), "clippy failed; `cargo xtask lint` repeats its complaints");
+    tested
+}
+
+fn niced(command: &Command) -> Command {
+    let mut nice = Command::new("nice");
+    nice.args(["-n", "19"]).arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => nice.env(name, value),
+            None => nice.env_remove(name),
+        };
+    }
+    nice.current_dir(artifacts::workspace());
+    nice
+}
+
 pub fn lint() -> Result<()> {
+    quick_linters()?;
+    cargo().args(CLIPPY).show()
+}
+
+/// All but clippy.
+fn quick_linters() -> Result<()> {
     setup(&[Task::Lint], tools::KUBERNETES)?;
     cargo().args(["fmt", "--all", "--check"]).show()?;
 
@@ -139,8 +187,7 @@ pub fn lint() -> Result<()> {
     linters::command("actionlint")?.arg(".github/workflows/release.yml").show()?;
     linters::command("cargo-deny")?
         .args(["--locked", "--workspace", "check", "--hide-inclusion-graph", "bans", "licenses"])
-        .show()?;
-    cargo().args(["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"]).show()
+        .show()
 }
 
 /// Biome and `tsc`.

@@ -54,7 +54,7 @@ pub fn test(filter: Option<&str>) -> Result<()> {
         console += &line;
     }
     ensure!(guest.wait()?.success(), "qemu failed, or the guest ran for more than {SECONDS} s");
-    judge(&console, if filter.is_none() { &REQUIRED } else { &[] })
+    ensure_passed(&console, if filter.is_none() { &REQUIRED } else { &[] })
 }
 
 /// For the whole workspace, like the other tests, so that their build serves.
@@ -70,7 +70,7 @@ fn build() -> Result<PathBuf> {
     built.context("Cargo did not say where the datapath's tests are")
 }
 
-fn judge(console: &str, required: &[&str]) -> Result<()> {
+fn ensure_passed(console: &str, required: &[&str]) -> Result<()> {
     ensure!(console.contains("\ntest result: ok."), "the tests failed in the guest");
     match required.iter().find(|name| !console.contains(&format!("test {name} ... ok\n"))) {
         Some(name) => bail!("the guest did not run {name}"),
@@ -173,9 +173,9 @@ fn fresh(dir: PathBuf) -> Result<PathBuf> {
 fn a_guest_passes_only_if_it_ran_what_is_required() {
     let console =
         |line: &str, result: &str| format!("running\ntest {line}\n\ntest result: {result}. 1 passed\n");
-    assert!(judge(&console("sctp ... ok", "ok"), &["sctp"]).is_ok());
-    assert!(judge(&console("sctp ... ignored", "ok"), &["sctp"]).is_err());
-    assert!(judge(&console("other ... ok", "ok"), &["sctp"]).is_err());
-    assert!(judge(&console("sctp ... ok", "FAILED"), &["sctp"]).is_err());
-    assert!(judge("Kernel panic\n", &[]).is_err());
+    assert!(ensure_passed(&console("sctp ... ok", "ok"), &["sctp"]).is_ok());
+    assert!(ensure_passed(&console("sctp ... ignored", "ok"), &["sctp"]).is_err());
+    assert!(ensure_passed(&console("other ... ok", "ok"), &["sctp"]).is_err());
+    assert!(ensure_passed(&console("sctp ... ok", "FAILED"), &["sctp"]).is_err());
+    assert!(ensure_passed("Kernel panic\n", &[]).is_err());
 }

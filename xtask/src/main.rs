@@ -43,6 +43,14 @@ enum Task {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
+    /// Upgrades clusters from the last release to the working tree under traffic, and holds it to that release's manual.
+    Upgrade {
+        /// Only the tests whose names start with this, after `upgrade::`.
+        #[arg(default_value = "")]
+        filter: String,
+    },
+    /// Runs `lint` and `test`, with clippy in the time that the tests leave idle.
+    Ci,
     /// Runs rustfmt, clang-format, `helm lint`, the web page's linters, actionlint, `cargo deny` and clippy.
     Lint,
     /// Writes target/bootlace-image.tar.
@@ -87,6 +95,8 @@ impl Task {
             Self::Guest { filter } => chores::guest(filter.as_deref()),
             Self::Bench(options) => bench::run(&options),
             Self::Soak { minutes, seed } => chores::soak(minutes, seed),
+            Self::Upgrade { filter } => chores::upgrade(&filter),
+            Self::Ci => chores::ci(),
             Self::Lint => chores::lint(),
             Self::Image { profile, push } => chores::image(&profile, push.as_ref()),
             Self::Dist { profile, image } => chores::dist(&profile, &image),

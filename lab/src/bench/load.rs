@@ -58,7 +58,7 @@ impl Generator {
 
 impl Drop for Generator {
     fn drop(&mut self) {
-        // Waiting closes its standard input first, which is its cue.
+        // Waiting closes its standard input first, which tells it to exit.
         let _ = self.0.get_mut().0.wait();
     }
 }
@@ -75,7 +75,7 @@ impl<'a> Path<'a> {
     pub fn open(client: &'a Generator, net: &Netns, target: SocketAddr) -> Result<Self> {
         let net = net.with_timeout(Duration::from_millis(200));
         let mut ports = PROBE_PORTS.cycle();
-        wait_for(&format!("a way to {target}"), || {
+        wait_for(&format!("a path to {target}"), || {
             let source = ports.next().map(|port| (Ipv4Addr::UNSPECIFIED, port).into());
             Ok(net.connect_from(source, Transport::Tcp, target)?)
         })?;

@@ -1,6 +1,7 @@
 //! The benchmark: Bootlace beside `ptp` with kube-proxy, each in a lab of its own. `docs/performance.md` has the method.
 
 mod chart;
+mod drift;
 mod load;
 mod nodes;
 mod pods;
@@ -53,6 +54,10 @@ pub enum Figure {
     Pods,
     /// One agent against thousands of Nodes, with pod churn
     Nodes,
+    /// A Node joining and leaving the largest of those clusters
+    NodeArrival,
+    /// The time to mend each kind of change that other software makes to a node
+    Drift,
     /// One agent against many NetworkPolicies and Pods, and against a tenth of them
     PolicyScale,
     /// The compressed image
@@ -94,7 +99,7 @@ pub struct Options {
     #[arg(long, default_value = "10000", default_value_if("quick", "true", "1000"))]
     #[arg(value_parser = value_parser!(u16).range(40..=20_000))]
     services: u16,
-    /// How many Nodes `nodes` runs against.
+    /// How many Nodes `nodes` runs against. `node-arrival` takes the largest.
     #[arg(
         long,
         value_delimiter = ',',
@@ -175,6 +180,12 @@ impl Bench<'_> {
         if is_bootlace && self.wants(&[Nodes]) {
             self.in_lab(stack, 2, nodes::measure);
         }
+        if is_bootlace && self.wants(&[NodeArrival]) {
+            self.in_lab(stack, 2, nodes::arrival);
+        }
+        if is_bootlace && self.wants(&[Drift]) {
+            self.in_lab(stack, 2, drift::measure);
+        }
         if is_bootlace && self.wants(&[PolicyScale]) {
             self.in_lab(stack, 2, policies::measure);
         }
@@ -212,8 +223,8 @@ impl Bench<'_> {
         self.results.write(&self.options.out)
     }
 
-    fn say(&self, news: &str) {
-        eprintln!("{:4} s  {news}", self.start.elapsed().as_secs());
+    fn say(&self, line: &str) {
+        eprintln!("{:4} s  {line}", self.start.elapsed().as_secs());
     }
 
     fn samples(&self) -> usize {

@@ -5,14 +5,15 @@ use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::process::Process;
+use super::process::{Process, programming_time};
 use super::rig::{self, Rig};
 use super::seed::{multiply, octets};
+use super::statistics::Estimate;
 use super::{Bench, Unit, services};
-use crate::{Api, PORT, Pod};
+use crate::{Api, PORT, Pod, wait_for};
 
 const PODS_PER_NODE: usize = 4;
 /// The last byte of the address of a node's first pod.
@@ -91,6 +92,48 @@ fn at_size(bench: &mut Bench, rig: &Rig, size: usize) -> Result<()> {
     record("resident memory", Unit::Bytes, agent.resident()?[0])
 }
 
+/// Neither figure includes the API server's time: one is the agent's own histogram, and the other its CPU time.
+pub(super) fn arrival(bench: &mut Bench, rig: &Rig) -> Result<()> {
+    let (node, samples) = (rig.subject(), bench.samples());
+    let size = bench.options.nodes.iter().copied().max().map_or(1, usize::from);
+    seed_nodes(rig, 0..size)?;
+    rig.replace_agents(std::slice::from_ref(&node), &json!({}))?;
+    wait_for("the agent", || node.agent_page("/readyz"))?;
+    rig.settle()?;
+
+    let agent = rig.process(&node)?;
+    // CPU seconds and elapsed seconds, of the work and a pause in which the agent finishes its part.
+    let watch = |work: &dyn Fn() -> Result<()>| -> Result<[f64; 2]> {
+        let (start, before) = (Instant::now(), agent.cpu()?);
+        work()?;
+        thread::sleep(3 * PAUSE);
+        Ok([(agent.cpu()? - before).as_secs_f64(), start.elapsed().as_secs_f64()])
+    };
+    let idle = (0..samples).map(|_| watch(&|| Ok(())).map(|[cpu, time]| cpu / time));
+    let idle = Estimate::median(idle.collect::<Result<Vec<_>>>()?).value;
+
+    let arrive = |n| add_node(rig, n).map(drop);
+    let leave = |n| rig.api.delete(&format!("/api/v1/nodes/{}", words(n)[0]));
+    for (what, change) in [("arrives", &arrive as &dyn Fn(usize) -> Result<()>), ("leaves", &leave)] {
+        let (mut programmed, mut used) = (Vec::new(), Vec::new());
+        for n in size..size + samples {
+            programmed.push(programming_time(&node, || {
+                let [cpu, time] = watch(&|| change(n))?;
+                used.push((cpu - idle * time).max(0.0));
+                Ok(())
+            })?);
+        }
+        for (figure, seconds) in [("until programmed", programmed), ("CPU", used)] {
+            let name = format!("{size} Nodes: a Node {what}, {figure}");
+            bench.record(rig.stack, &name, Unit::Seconds, Estimate::median(seconds))?;
+        }
+        // A quick agent that had ignored the Node would have no route to it.
+        let route = node.net()?.ip(&format!("route get {}{FIRST_POD}", words(size + samples - 1)[2]));
+        ensure!(what == "leaves" || route?.contains("lace_"), "the last Node's pods have no route");
+    }
+    Ok(())
+}
+
 /// How many requests the API server has finished.
 fn requests(rig: &Rig) -> Result<f64> {
     let metrics = rig.api.get("/metrics")?;
@@ -99,7 +142,7 @@ fn requests(rig: &Rig) -> Result<f64> {
     counters.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
 }
 
-/// What tells a Node, and its Pods, from the others: its name, and the starts of its address and its pod block.
+/// What tells a Node, and its Pods, from the others: its name, and the starts of its address and its pod CIDR.
 pub(super) fn words(n: usize) -> [String; 3] {
     [format!("node-{n:05}"), format!("198.18.{}", octets(n)), format!("10.{}.", octets(n))]
 }
@@ -123,7 +166,7 @@ fn copy(rig: &Rig, object: &Value, folder: &str, numbers: Range<usize>) -> Resul
 /// A Node with a real kubelet's status, as its agent would have marked it.
 fn add_node(rig: &Rig, n: usize) -> Result<Value> {
     let (words, mut status) = (words(n), rig.lab.node(1).object()?["status"].take());
-    let (name, address, block) = (&words[0], &words[1], format!("{}0/24", words[2]));
+    let (name, address, cidr) = (&words[0], &words[1], format!("{}0/24", words[2]));
     status["addresses"] =
         json!([{"type": "InternalIP", "address": address}, {"type": "Hostname", "address": name}]);
     let node = json!({
@@ -132,9 +175,9 @@ fn add_node(rig: &Rig, n: usize) -> Result<Value> {
         "metadata": {
             "name": name,
             "labels": {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"},
-            "annotations": {"bootlace.io/underlay": address, "bootlace.io/pod-blocks": block},
+            "annotations": {"bootlace.io/underlay": address, "bootlace.io/pod-blocks": cidr},
         },
-        "spec": {"podCIDRs": [block]},
+        "spec": {"podCIDRs": [cidr]},
         "status": status,
     });
     rig.api.post("/api/v1/nodes", &node)
@@ -145,13 +188,13 @@ fn add_pod(rig: &Rig, node: usize, position: usize) -> Result<Value> {
     pretend_running(rig, pod, node, FIRST_POD + position)
 }
 
-/// Creates a Pod on a made-up Node, with the address in that Node's block that ends in `last_byte`.
+/// Creates a Pod on a made-up Node, with the address in that Node's pod CIDR that ends in `last_byte`.
 pub(super) fn pretend_running(rig: &Rig, mut pod: Value, node: usize, last_byte: usize) -> Result<Value> {
-    let [name, address, block] = words(node);
+    let [name, address, cidr] = words(node);
     pod["spec"]["nodeName"] = json!(name);
     let path = Api::path_of(&pod)?;
     rig.api.post(path.rsplit_once('/').map_or(&path, |(collection, _)| collection), &pod)?;
-    let ip = format!("{block}{last_byte}");
+    let ip = format!("{cidr}{last_byte}");
     let status =
         json!({"status": {"phase": "Running", "hostIP": address, "podIP": ip, "podIPs": [{"ip": ip}]}});
     rig.api.patch(&format!("{path}/status"), &status)

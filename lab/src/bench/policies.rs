@@ -7,15 +7,15 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::process::map_memory;
+use super::process::{map_memory, programming_time};
 use super::rig::Rig;
 use super::seed::{multiply, octets};
 use super::statistics::Estimate;
 use super::{Bench, Unit, nodes};
-use crate::{Api, Node, PORT, Pod, Transport, wait_for};
+use crate::{Api, PORT, Pod, Transport, wait_for};
 
 const APPS: usize = 10;
 const REPLICAS: usize = 10;
@@ -76,21 +76,6 @@ fn time_changes(bench: &mut Bench, rig: &Rig, cluster: &str) -> Result<()> {
     time("a remote pod's label changes", &|n| relabel(&peer, "app", &app(1), n))?;
     let namespace = format!("/api/v1/namespaces/{}", team(0));
     time("a namespace's label changes", &|n| relabel(&namespace, "group", &group(0), n))
-}
-
-/// The seconds from the change's arrival at the agent until its maps hold it, by the agent's own metric.
-fn programming_time(node: &Node, change: impl FnOnce() -> Result<()>) -> Result<f64> {
-    let total = || -> Result<f64> {
-        let page = node.agent_page("/metrics")?;
-        let sum =
-            page.lines().find_map(|line| line.strip_prefix("bootlace_programming_duration_seconds_sum "));
-        Ok(sum.context("the agent has no such metric")?.parse()?)
-    };
-    let before = total()?;
-    change()?;
-    wait_for("the agent", || {
-        Some(total()? - before).filter(|&took| took > 0.0).context("it has not seen the change")
-    })
 }
 
 fn team(namespace: usize) -> String {

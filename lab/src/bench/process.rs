@@ -1,19 +1,15 @@
 //! What a process in the lab, and a node's BPF maps, cost.
 
-use std::ffi::CString;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::fs;
 use std::time::Duration;
-use std::{fs, io};
 
 use anyhow::{Context, Result};
 use bootlace_lab_helper::cgroup;
-use nix::libc;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 
-use crate::Machine;
+use crate::pins::PinnedMap;
+use crate::{Machine, Node, wait_for};
 
 /// The unit of the times in `/proc/PID/stat`.
 const TICK: Duration = Duration::from_millis(10);
@@ -77,22 +73,20 @@ fn number_after(text: &str, label: &str) -> Result<f64> {
 
 /// The bytes of all of Bootlace's maps on a node, as the kernel counts them.
 pub(super) fn map_memory(node: &Machine) -> Result<f64> {
-    let size = |pin: io::Result<fs::DirEntry>| {
-        let map = open_pinned(&pin?.path())?;
-        number_after(&fs::read_to_string(format!("/proc/self/fdinfo/{}", map.as_raw_fd()))?, "memlock:")
-    };
-    fs::read_dir(node.path("/sys/fs/bpf/bootlace/maps")?)?.map(size).sum()
+    PinnedMap::all_on(node)?.iter().map(|map| Ok(map.info("memlock")? as f64)).sum()
 }
 
-#[allow(unsafe_code)]
-fn open_pinned(pin: &Path) -> Result<OwnedFd> {
-    const BPF_OBJ_GET: libc::c_int = 7;
-    let path = CString::new(pin.as_os_str().as_bytes())?;
-    let attributes = [path.as_ptr() as u64, 0];
-    // SAFETY: the command reads only a path's address and flags, and both outlive the call.
-    let raw =
-        unsafe { libc::syscall(libc::SYS_bpf, BPF_OBJ_GET, attributes.as_ptr(), size_of_val(&attributes)) };
-    let raw = nix::Error::result(raw).with_context(|| format!("opening {}", pin.display()))?;
-    // SAFETY: the kernel has just made this descriptor for us, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(raw as i32) })
+/// The seconds from the change's arrival at the agent until its maps hold it, by the agent's own metric.
+pub(super) fn programming_time(node: &Node, change: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let total = || -> Result<f64> {
+        let page = node.agent_page("/metrics")?;
+        let sum =
+            page.lines().find_map(|line| line.strip_prefix("bootlace_programming_duration_seconds_sum "));
+        Ok(sum.context("the agent has no such metric")?.parse()?)
+    };
+    let before = total()?;
+    change()?;
+    wait_for("the agent", || {
+        Some(total()? - before).filter(|&took| took > 0.0).context("it has not seen the change")
+    })
 }

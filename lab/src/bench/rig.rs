@@ -26,7 +26,7 @@ impl Rig {
         let lab = Lab::boot(Spec { nodes, reference_cni: stack != Stack::Bootlace, ..Spec::default() })?;
         lab.namespace("kube-system")?;
         for node in lab.nodes() {
-            wait_for("a pod block", || node.pod_blocks())?;
+            wait_for("a pod CIDR", || node.pod_cidrs())?;
         }
         lab.control().stop("kube-controller-manager")?;
         lab.control().stop("kube-scheduler")?;
@@ -44,8 +44,8 @@ impl Rig {
     /// Starts the agent, with the chart's present values, or kube-proxy. It does not wait.
     pub fn start(&self, node: &Node) -> Result<()> {
         match self.stack {
-            Stack::Nftables => node.start_kube_proxy(ProxyMode::Nftables),
-            Stack::Iptables => node.start_kube_proxy(ProxyMode::Iptables),
+            Stack::Nftables => node.start_kube_proxy(ProxyMode::Nftables, &[]),
+            Stack::Iptables => node.start_kube_proxy(ProxyMode::Iptables, &[]),
             Stack::Bootlace => {
                 let mut pod = self.api.get(DAEMON_SET)?["spec"]["template"].take();
                 pod["metadata"]["name"] = json!(format!("bootlace-{}", node.name));
@@ -98,17 +98,17 @@ impl Rig {
         )
     }
 
-    /// Waits until the lab has digested what came before. One that never calms down is measured as it is.
+    /// Waits until the lab is nearly idle, or for 30 s at most.
     pub fn settle(&self) -> Result<()> {
-        const GLANCE: Duration = Duration::from_millis(300);
+        const INTERVAL: Duration = Duration::from_millis(300);
         let start = Instant::now();
         while start.elapsed() < Duration::from_secs(30) {
             let machines = self.lab.machines();
             let processes = machines.iter().map(Process::all_on).collect::<Result<Vec<_>>>()?.concat();
             let used = || processes.iter().filter_map(|process| process.cpu().ok()).sum::<Duration>();
             let before = used();
-            thread::sleep(GLANCE);
-            if used().checked_sub(before).is_some_and(|spent| spent < GLANCE / 5) {
+            thread::sleep(INTERVAL);
+            if used().checked_sub(before).is_some_and(|spent| spent < INTERVAL / 5) {
                 break;
             }
         }

@@ -33,7 +33,7 @@ pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
     bench.say(&format!("the cluster has {count} Services"));
     let mut starts = vec![cold_start(rig, count)?.as_secs_f64()];
     if bench.wants(&[Figure::ColdStart]) {
-        // A start of one second is at the mercy of a busy moment. kube-proxy's outlasts those.
+        // One busy moment skews a start of a second, so take several. kube-proxy's is long enough to average out.
         while stack == Stack::Bootlace && starts.len() < bench.samples().min(7) {
             rig.wipe(&node)?;
             starts.push(cold_start(rig, count)?.as_secs_f64());

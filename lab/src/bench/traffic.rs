@@ -95,12 +95,12 @@ fn isolated(rig: &Rig, client: &Pod, server: &Pod, work: impl FnOnce() -> Result
             "egress": [{"to": [{"podSelector": pods}], "ports": ports}],
         },
     }))?;
-    // Each node is asked by a stranger that only it can refuse.
-    let ways = [
+    // One connection that only the client's node can deny, and one that only the server's can.
+    let denied = [
         (client.net()?, SocketAddr::new(rig.lab.outside().ip(), crate::PORT)),
         (client.node.net()?, server.address()),
     ];
-    let enforced = ways.iter().try_for_each(|(net, target)| {
+    let enforced = denied.iter().try_for_each(|(net, target)| {
         wait_for("the policy to be enforced", || {
             let answer = net.with_timeout(Duration::from_millis(300)).ask(Transport::Tcp, *target);
             ensure!(answer.is_err(), "{target} still answers");

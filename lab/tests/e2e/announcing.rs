@@ -9,17 +9,12 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn load_balancer(lab: &Lab, app: &str, policy: &str) -> Result<Vec<IpAddr>> {
-    let mut manifest = Service::manifest(app);
-    manifest["spec"]["type"] = json!("LoadBalancer");
-    manifest["spec"]["externalTrafficPolicy"] = json!(policy);
-    lab.apply_service(&manifest)?;
-    wait_for("an address of each family", || {
-        let service = lab.api()?.get(&format!("/api/v1/namespaces/default/services/{app}"))?;
-        let ingress = items(&service["status"]["loadBalancer"]["ingress"]);
-        ensure!(ingress.len() == 2, "{ingress:?}");
-        ingress.iter().map(|entry| Ok(serde_json::from_value(entry["ip"].clone())?)).collect()
-    })
+fn expose(lab: &Lab, app: &str, traffic_policy: &str) -> Result<Vec<IpAddr>> {
+    let mut manifest = load_balancer(app);
+    manifest["spec"]["externalTrafficPolicy"] = json!(traffic_policy);
+    let addresses = assigned_addresses(lab, &manifest)?;
+    ensure!(addresses.len() == 2, "a dual-stack Service got {addresses:?}");
+    Ok(addresses)
 }
 
 /// Waits until exactly one running node announces `address`, and the outside host is served there.
@@ -46,8 +41,7 @@ fn a_load_balancer_is_reached_through_an_agent_outage_and_a_node_failure() -> Re
         // None on n1, so that the API server's node is never the one to fail.
         lab.servers_on("local", [2, 3])?;
         lab.servers_on("anywhere", [1])?;
-        let (local, anywhere) =
-            (load_balancer(lab, "local", "Local")?, load_balancer(lab, "anywhere", "Cluster")?);
+        let (local, anywhere) = (expose(lab, "local", "Local")?, expose(lab, "anywhere", "Cluster")?);
 
         let outside = lab.outside().net()?;
         let answering = |addresses: &[IpAddr]| -> Result<Vec<String>> {

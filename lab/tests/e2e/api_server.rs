@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bootlace_lab::{Family, Node, Spec, Transport, wait_for, within};
+use bootlace_lab::{Family, Node, Spec, Transport, within};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -37,23 +37,6 @@ fn a_hung_server_is_left_and_so_is_one_without_power() -> Result<()> {
         within(Duration::from_secs(10).saturating_sub(cut.elapsed()), "the new Service to work", || {
             reach(&net, Transport::Tcp, service.address(), "outside").map(drop)
         })
-    })
-}
-
-#[test]
-fn a_rotated_token_is_read_again() -> Result<()> {
-    own_cluster(Spec { nodes: 1, ..Spec::default() }, |lab| {
-        lab.install(&json!({}))?;
-        lab.await_healthy()?;
-        let node = lab.node(1);
-        let started = local_report(&node)?["startedAt"].take();
-
-        lab.rotate_tokens()?;
-        let service = service_for(lab, "made-after-the-rotation", &lab.outside())?;
-        let net = node.net()?.with_timeout(Duration::from_millis(300));
-        wait_for("the new Service to work", || reach(&net, Transport::Tcp, service.address(), "outside"))?;
-        assert_eq!(local_report(&node)?["startedAt"], started, "the agent restarted");
-        Ok(())
     })
 }
 

@@ -3,26 +3,20 @@
 //! This is the longest test, and it mostly waits. Tests start in the order of their names, so it starts early.
 
 use std::net::SocketAddr;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use bootlace_lab::Transport::{Tcp, Udp};
+use anyhow::{Context, Result, ensure};
 use bootlace_lab::artifacts::{DRILL_TAG, Product};
-use bootlace_lab::{Connection, Families, Lab, Node, PORT, Pod, wait_for};
-use nix::sys::signal::Signal;
+use bootlace_lab::{Families, Lab, Node, PORT, Run, wait_for};
 use serde_json::{Value, json};
 
 use crate::services::fixture::{Cluster, both_protocols, merged};
 use crate::services::probe::{Client, served, silent};
 use crate::services::{installed, pair, tunnel};
-use crate::support::own_cluster;
+use crate::support::{Expect, Traffic, crash, local_report, own_cluster};
 
 const KILLS: u32 = 20;
-/// How long an answer may take on a busy machine.
-const STALL: Duration = Duration::from_secs(15);
 const OUTAGE: Duration = Duration::from_secs(60);
 
 #[test]
@@ -37,22 +31,12 @@ fn connections_survive_crashes_upgrades_and_an_api_outage() -> Result<()> {
         let upgraded = merged(one_at_a_time.clone(), json!({"image": {"tag": DRILL_TAG}}));
         let rolled_back = merged(one_at_a_time, json!({"bpf": {"flows": 100_000}}));
 
-        Traffic::open(&cluster)?.runs_during(&[
-            ("killing the agents", &|| kill_agents(lab)),
-            ("deleting their pods", &|| replace_agents(lab)),
-            ("an upgrade to a larger flow entry", &|| change_flow_table(lab, &upgraded)),
-            ("a rollback to a smaller table", &|| change_flow_table(lab, &rolled_back)),
-            ("an API outage", &|| outage(&cluster)),
-        ])
-    })
-}
-
-fn kill(agent: &Pod) -> Result<()> {
-    let before = agent.node.agent_log().len();
-    agent.signal(Signal::SIGKILL)?;
-    wait_for("the next agent to start", || {
-        ensure!(agent.node.agent_log().len() != before);
-        agent.node.agent_page("/healthz").map(drop)
+        let traffic = open_traffic(&cluster)?;
+        traffic.survives("killing the agents", || kill_agents(lab))?;
+        traffic.survives("deleting their pods", || replace_agents(lab))?;
+        traffic.survives("an upgrade to a larger conntrack entry", || replace_conntrack(lab, &upgraded))?;
+        traffic.survives("a rollback to a smaller table", || replace_conntrack(lab, &rolled_back))?;
+        traffic.survives("an API outage", || outage(&cluster))
     })
 }
 
@@ -64,7 +48,7 @@ fn kill_agents(lab: &Lab) -> Result<()> {
             if round % 2 == 0 {
                 wait_for("the agent to be ready", || node.agent_page("/readyz").map(drop))?;
             }
-            kill(&agent)?;
+            crash(&agent)?;
         }
         wait_for("the kubelet to count the restarts", || {
             let restarts =
@@ -87,7 +71,7 @@ fn replace_agents(lab: &Lab) -> Result<()> {
     lab.await_healthy()
 }
 
-fn change_flow_table(lab: &Lab, values: &Value) -> Result<()> {
+fn replace_conntrack(lab: &Lab, values: &Value) -> Result<()> {
     let pins = || {
         lab.nodes()
             .iter()
@@ -99,7 +83,7 @@ fn change_flow_table(lab: &Lab, values: &Value) -> Result<()> {
     lab.await_healthy()?;
     let after = pins()?;
     let replaced = before.iter().zip(&after).all(|(old, new)| old != new && new.lines().count() == 1);
-    ensure!(replaced, "the flow tables were {before:?} and are {after:?}");
+    ensure!(replaced, "the conntrack tables were {before:?} and are {after:?}");
     Ok(())
 }
 
@@ -110,10 +94,15 @@ fn outage(cluster: &Cluster) -> Result<()> {
     let clients = [&cluster.pod, &Client::new("n2", lab.node(2).net()?)];
     served(&clients, doomed.cluster_ip(), &["near"])?;
     let agent = lab.node(2).agent()?;
+    let started = local_report(&server)?["startedAt"].take();
 
+    // A real controller manager exits when it cannot renew its leader lease, and its successor gives each Node
+    // a new grace period. The lab's has no election: it would find every Node's lease expired and mark them all
+    // NotReady, which a kubelet corrects only after its watches' back-off of a minute or more.
+    lab.control().stop("kube-controller-manager")?;
     server.stop("kube-apiserver")?;
     let began = Instant::now();
-    kill(&agent)?;
+    crash(&agent)?;
     delete_from_etcd(lab, &format!("/registry/services/specs/default/{}", doomed.name))?;
     sleep(OUTAGE.saturating_sub(began.elapsed()));
     served(&clients, doomed.cluster_ip(), &["near"])?;
@@ -121,12 +110,17 @@ fn outage(cluster: &Cluster) -> Result<()> {
     server.start("kube-apiserver")?;
     silent(&clients, doomed.cluster_ip()).context("a deletion during the outage was missed")?;
     println!("the deletion was applied {:.0?} after the API server started", began.elapsed() - OUTAGE);
-    lab.nodes().iter().try_for_each(|node| {
-        // An agent is ready only when its Node is, and by now a kubelet backs off for a minute or two.
-        node.stop("kubelet")?;
-        node.start("kubelet")?;
-        wait_for("the agent", || node.agent_page("/readyz").map(drop))
-    })
+    wait_for("the API server", || cluster.api.get("/readyz"))?;
+    lab.control().start("kube-controller-manager")?;
+
+    // Nothing on the nodes is restarted.
+    let late = cluster.primary().service(json!({}), &[&cluster.far])?;
+    served(&clients, late.cluster_ip(), &["far"])?;
+    for node in lab.nodes() {
+        wait_for("the agent to recover", || node.bootlace()?.args(["status", "--local"]).read())?;
+    }
+    ensure!(local_report(&server)?["startedAt"] == started, "n1's agent restarted");
+    lab.await_healthy()
 }
 
 /// As another API server would, out of the agents' sight.
@@ -140,104 +134,31 @@ fn delete_from_etcd(lab: &Lab, key: &str) -> Result<()> {
     Ok(())
 }
 
-/// A client and an address, with a TCP stream and a UDP flow that stay open.
-struct Path<'a> {
-    client: &'a Client,
-    target: SocketAddr,
-    lasting: Vec<(Connection, String)>,
-}
-
-impl<'a> Path<'a> {
-    fn open(client: &'a Client, target: SocketAddr) -> Result<Self> {
-        let open = |transport| {
-            let mut connection = client.net.with_timeout(STALL).connect(transport, target)?;
-            let server = connection.exchange(b"?")?.server;
-            Ok((connection, server))
-        };
-        Ok(Self { client, target, lasting: [Tcp, Udp].into_iter().map(open).collect::<Result<_>>()? })
-    }
-
-    /// Nothing is tried twice, so one lost datagram fails.
-    fn exercise(&mut self) -> Result<()> {
-        for (connection, server) in &mut self.lasting {
-            let now = connection.exchange(&[7; 1000]).context("on a lasting connection")?.server;
-            ensure!(now == *server, "a lasting flow moved from {server} to {now}");
+fn open_traffic(cluster: &Cluster) -> Result<Traffic> {
+    let mut traffic = Traffic::default();
+    for site in cluster.sites() {
+        // An agent that acted on some of the slices before it had read them all would move a flow.
+        let spread = site.bare_service(json!({}))?;
+        for pod in [&site.near, &site.far, &site.far_host] {
+            spread.set_slice(&pod.name, both_protocols(PORT), &[site.endpoint(pod)])?;
         }
-        [Tcp, Udp].into_iter().try_for_each(|transport| {
-            let answer = self.client.net.with_timeout(STALL).ask(transport, self.target);
-            answer.map(drop).with_context(|| format!("on a new {transport:?} connection"))
-        })
-    }
-}
+        served(&site.inside(), spread.cluster_ip(), &["near", "far", "far-host"])?;
+        // For these n1 only forwards.
+        let remote = site.service(json!({"type": "NodePort"}), &[&site.far])?;
+        served(&[&cluster.outside], remote.node_port(1), &["far"])?;
+        served(&[&cluster.outside], remote.node_port(2), &["far"])?;
 
-struct Traffic<'a>(Vec<Path<'a>>);
-
-type Ordeal<'a> = (&'a str, &'a dyn Fn() -> Result<()>);
-
-impl<'a> Traffic<'a> {
-    fn open(cluster: &'a Cluster) -> Result<Self> {
-        let mut paths = Vec::new();
-        for site in cluster.sites() {
-            // An agent that acted on some of the slices before it had read them all would move a flow.
-            let spread = site.bare_service(json!({}))?;
-            for pod in [&site.near, &site.far, &site.far_host] {
-                spread.set_slice(&pod.name, both_protocols(PORT), &[site.endpoint(pod)])?;
-            }
-            served(&site.inside(), spread.cluster_ip(), &["near", "far", "far-host"])?;
-            // For these n1 only forwards.
-            let remote = site.service(json!({"type": "NodePort"}), &[&site.far])?;
-            served(&[&cluster.outside], remote.node_port(1), &["far"])?;
-            served(&[&cluster.outside], remote.node_port(2), &["far"])?;
-
-            let internet = cluster.lab.internet().ip_in(site.family);
-            let direct =
-                [site.ip(&site.far), internet].map(|address| (&cluster.pod, SocketAddr::new(address, PORT)));
-            let inside = cluster
-                .inside()
-                .into_iter()
-                .flat_map(|client| [(client, spread.cluster_ip()), (client, remote.cluster_ip())]);
-            let outside = [1, 2].map(|node| (&cluster.outside, remote.node_port(node)));
-            for (client, target) in direct.into_iter().chain(inside).chain(outside) {
-                paths.push(Path::open(client, target)?);
-            }
+        let internet = cluster.lab.internet().ip_in(site.family);
+        let direct =
+            [site.ip(&site.far), internet].map(|address| (&cluster.pod, SocketAddr::new(address, PORT)));
+        let inside = cluster
+            .inside()
+            .into_iter()
+            .flat_map(|client| [(client, spread.cluster_ip()), (client, remote.cluster_ip())]);
+        let outside = [1, 2].map(|node| (&cluster.outside, remote.node_port(node)));
+        for (client, target) in direct.into_iter().chain(inside).chain(outside) {
+            traffic.add(client.name, &client.net, target, Expect::NoLoss)?;
         }
-        Ok(Self(paths))
     }
-
-    fn runs_during(mut self, ordeals: &[Ordeal]) -> Result<()> {
-        let (rounds, failure, over) = (AtomicU32::new(0), Mutex::new(None), AtomicBool::new(false));
-        let mut keep_going = || {
-            for position in (0..self.0.len()).cycle().take_while(|_| !over.load(Relaxed)) {
-                let path = &mut self.0[position];
-                if let Err(error) = path.exercise() {
-                    *failure.lock().unwrap() =
-                        Some(format!("from {} to {}: {error:#}", path.client.name, path.target));
-                    return;
-                }
-                rounds.fetch_add((position == 0).into(), Relaxed);
-                sleep(Duration::from_millis(5));
-            }
-        };
-        let survive = |(name, ordeal): &Ordeal| {
-            let (began, first) = (Instant::now(), rounds.load(Relaxed));
-            ordeal().with_context(|| name.to_string())?;
-            let last = rounds.load(Relaxed);
-            let failure = wait_for("a whole round of traffic", || {
-                let failure = failure.lock().unwrap().take();
-                ensure!(failure.is_some() || rounds.load(Relaxed) > last + 1);
-                Ok(failure)
-            })?;
-            if let Some(failure) = failure {
-                bail!("traffic failed during {name}, {failure}");
-            }
-            println!("{name}: {} rounds of traffic in {:.0?}", last - first, began.elapsed());
-            Ok(())
-        };
-        thread::scope(|scope| {
-            scope.spawn(&mut keep_going);
-            let outcome = ordeals.iter().try_for_each(survive);
-            over.store(true, Relaxed);
-            outcome
-        })
-    }
+    Ok(traffic)
 }

@@ -1,6 +1,7 @@
 //! A cluster with no kube-proxy comes up by itself, whatever it has been told about its API server.
 
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bootlace_lab::product::{AGENTS, DAEMON_SET};
@@ -41,13 +42,11 @@ fn rke2_from_the_embedded_chart() -> Result<()> {
 }
 
 #[test]
-fn k3s_with_no_values() -> Result<()> {
-    own_cluster(pair(Layout::K3s), |lab| comes_up(lab, json!({})))
-}
-
-#[test]
-fn ipv6_only_with_no_values() -> Result<()> {
-    own_cluster(Spec { families: Families::Ipv6, ..pair(Layout::Kubeadm) }, |lab| comes_up(lab, json!({})))
+fn ipv6_only_with_no_values_and_through_a_token_rotation() -> Result<()> {
+    own_cluster(Spec { families: Families::Ipv6, ..pair(Layout::Kubeadm) }, |lab| {
+        comes_up(lab, json!({}))?;
+        a_rotated_token_is_read_again(lab)
+    })
 }
 
 #[test]
@@ -58,25 +57,28 @@ fn the_oldest_kubernetes_with_no_values() -> Result<()> {
 }
 
 #[test]
-fn hint_is_a_name_in_cluster_dns() -> Result<()> {
-    let values = json!({"k8sServiceHost": "kubernetes.default.svc.cluster.local", "k8sServicePort": 443});
-    own_cluster(pair(Layout::Rke2), |lab| comes_up(lab, values))
-}
-
-#[test]
 fn hint_is_the_cluster_ip() -> Result<()> {
     let values = json!({"k8sServiceHost": Family::V4.cluster_ip(1), "k8sServicePort": 443});
     own_cluster(pair(Layout::K3s), |lab| comes_up(lab, values))
 }
 
 #[test]
-fn hint_is_a_vip_that_nobody_holds() -> Result<()> {
+fn hint_is_a_vip_that_nobody_holds_and_a_cloud_has_set_network_unavailable() -> Result<()> {
     let values = json!({"k8sServiceHost": Family::V4.lan(100), "k8sServicePort": 6443});
-    own_cluster(pair(Layout::Kubeadm), |lab| comes_up(lab, values))
+    own_cluster(pair(Layout::Kubeadm), |lab| {
+        let node = lab.node(2);
+        declare_network_unavailable(lab, &node)?;
+        comes_up(lab, values)?;
+        wait_for("the taint to go", || {
+            let taints = node.object()?["spec"]["taints"].to_string();
+            ensure!(!taints.contains("network-unavailable"), "{taints}");
+            Ok(())
+        })
+    })
 }
 
 #[test]
-fn nodes_wait_for_a_cloud_controller_that_never_comes() -> Result<()> {
+fn k3s_with_no_values_and_a_cloud_controller_that_never_comes() -> Result<()> {
     own_cluster(Spec { external_cloud: true, ..pair(Layout::K3s) }, |lab| {
         comes_up(lab, json!({}))?;
         for node in lab.nodes() {
@@ -91,11 +93,14 @@ fn nodes_wait_for_a_cloud_controller_that_never_comes() -> Result<()> {
 }
 
 #[test]
-fn every_node_reboots_with_the_api_server_last() -> Result<()> {
+fn hint_is_a_name_in_cluster_dns_and_every_node_reboots_with_the_api_server_last() -> Result<()> {
     own_cluster(Spec { layout: Layout::Rke2, ..Spec::default() }, |lab| {
-        lab.install(&json!({}))?;
-        lab.await_healthy()?;
-        let names = lab.servers_on("app", [1, 2, 2, 3])?.map(|pod| pod.name);
+        comes_up(
+            lab,
+            json!({"k8sServiceHost": "kubernetes.default.svc.cluster.local", "k8sServicePort": 443}),
+        )?;
+        lab.servers_on("app", [2, 3])?;
+        let names = ["peer", "reader", "app-0", "app-1"];
 
         let nodes = lab.nodes();
         nodes.iter().try_for_each(|node| node.power_off())?;
@@ -172,4 +177,15 @@ fn daemon_set_reader(lab: &Lab) -> Result<Value> {
 fn unix_time(timestamp: &Value) -> Result<i64> {
     let timestamp = timestamp.as_str().context("no timestamp")?;
     Ok(Command::new("date").args(["+%s", "--date", timestamp]).read()?.trim().parse()?)
+}
+
+fn a_rotated_token_is_read_again(lab: &Lab) -> Result<()> {
+    let node = lab.node(2);
+    let started = local_report(&node)?["startedAt"].take();
+    lab.rotate_tokens()?;
+    let service = service_for(lab, "made-after-the-rotation", &lab.outside())?;
+    let net = node.net()?.with_timeout(Duration::from_millis(300));
+    wait_for("the new Service to work", || reach(&net, Transport::Tcp, service.address(), "outside"))?;
+    assert_eq!(local_report(&node)?["startedAt"], started, "the agent restarted");
+    Ok(())
 }

@@ -126,7 +126,7 @@ fn working_until_the_next_reboot(lab: &Lab) -> Result<()> {
     lab.nodes()
         .iter()
         .try_for_each(|node| node.write("/etc/cni/net.d/05-cilium.conflist", config.to_string()))?;
-    wait_for("a clean bill of health", || {
+    wait_for("`doctor` to find nothing", || {
         let report: Value = serde_json::from_str(&doctor(lab)?.read()?)?;
         ensure!(items(&report["findings"]).is_empty(), "{report:#}");
         Ok(())

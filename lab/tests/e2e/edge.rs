@@ -3,11 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bootlace_lab::artifacts::Product;
-use bootlace_lab::{Api, Families, Family, Lab, Layout, Node, Run, Service, Spec, items, wait_for};
+use bootlace_lab::{Families, Family, Lab, Layout, Node, Run, Spec, wait_for};
 use nix::sys::signal::Signal;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -25,19 +25,19 @@ fn a_static_pod_vip_carries_a_cluster_from_nothing_and_through_failures() -> Res
         lab.load_image(&Product::current()?.image)?;
         add_static_pods(lab)?;
         lab.nodes().iter().try_for_each(Node::await_registration)?;
-        // The mirror pods alone say that the pool's first address is taken.
+        // Only the mirror pods tell the agents that the pool's first address is the VIP.
         lab.install(&json!({"loadBalancer": {"pools": ["172.30.0.100-172.30.0.101"]}}))?;
         lab.await_healthy()?;
         await_healthy_candidates(lab)?;
         wait_for("`status` to name the holder", || {
             ensure_status(lab, &format!("VIP {} is held by {} (healthy).", vip(), holder(lab)?.name))
         })?;
-        assert_eq!(assigned(lab, &load_balancer("web"))?, [Family::V4.lan(101)]);
+        assert_eq!(assigned_addresses(lab, &load_balancer("web"))?, [Family::V4.lan(101)]);
 
         reboot_all(lab)?;
-        assert_eq!(assigned(lab, &load_balancer("web"))?, [Family::V4.lan(101)]);
+        assert_eq!(assigned_addresses(lab, &load_balancer("web"))?, [Family::V4.lan(101)]);
         // A holder that gets no CPU for a third of a second rightly loses the address, and a machine that
-        // runs other clusters can do that to it. What etcd causes would happen every time.
+        // runs other clusters can do that to it. A move caused by etcd would happen on every try.
         let stays = || stays_while_etcd_is_stopped(lab);
         stays().or_else(|_| stays()).or_else(|_| stays())?;
         follows_the_api_server(lab)
@@ -67,7 +67,7 @@ fn the_charts_vip_lets_workers_join_and_survives_a_reboot_on_rke2() -> Result<()
         let pods = lab.api()?.list(&format!("{PODS}?labelSelector=app.kubernetes.io/name=bootlace-vip"))?;
         assert_eq!(pods.iter().map(|pod| &pod["spec"]["nodeName"]).collect::<Vec<_>>(), ["n1"]);
 
-        let addresses = assigned(lab, &load_balancer("web"))?;
+        let addresses = assigned_addresses(lab, &load_balancer("web"))?;
         assert_eq!(addresses, [Family::V4.lan(101), "fd00:30::100".parse()?]);
         let mut greedy = load_balancer("greedy");
         greedy["spec"]["loadBalancerIP"] = json!(vip());
@@ -75,7 +75,7 @@ fn the_charts_vip_lets_workers_join_and_survives_a_reboot_on_rke2() -> Result<()
         await_warning(lab, &["172.30.0.100 is the API server's address"])?;
 
         reboot_all(lab)?;
-        assert_eq!(assigned(lab, &load_balancer("web"))?, addresses);
+        assert_eq!(assigned_addresses(lab, &load_balancer("web"))?, addresses);
         Ok(())
     })
 }
@@ -183,7 +183,7 @@ fn reboot_all(lab: &Lab) -> Result<()> {
     nodes.iter().try_for_each(|node| node.power_off())?;
     nodes.iter().try_for_each(|node| node.power_on())?;
     for node in &nodes {
-        wait_for(&format!("{} to be well again", node.name), || {
+        wait_for(&format!("{} to be healthy again", node.name), || {
             node.bootlace()?.args(["status", "--local"]).read()
         })?;
     }
@@ -211,21 +211,4 @@ fn ensure_status(lab: &Lab, words: &str) -> Result<()> {
     let text = lab.bootlace()?.arg("status").read()?;
     ensure!(text.contains(words), "{text}");
     Ok(())
-}
-
-fn load_balancer(name: &str) -> Value {
-    let mut service = Service::manifest(name);
-    service["spec"]["type"] = json!("LoadBalancer");
-    service
-}
-
-/// Applies a Service, and waits for its addresses.
-fn assigned(lab: &Lab, service: &Value) -> Result<Vec<IpAddr>> {
-    lab.apply_service(service)?;
-    wait_for("the Service's addresses", || {
-        let status = lab.api()?.get(&Api::path_of(service)?)?["status"].take();
-        ensure!(status["conditions"][0]["status"] == "True", "{status}");
-        let ingress = items(&status["loadBalancer"]["ingress"]).iter();
-        ingress.map(|entry| Ok(entry["ip"].as_str().context("no address")?.parse()?)).collect()
-    })
 }

@@ -18,3 +18,4 @@ mod services;
 mod shared;
 mod soak;
 mod support;
+mod upgrade;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use bootlace_lab::{Family, Lab, Pod, ProxyMode, Run, Service, Spec, Transport, wait_for};
 use serde_json::json;
 
-use crate::support::{ensure_mesh, leases, own_cluster};
+use crate::support::{allocated_ips, ensure_mesh, own_cluster};
 
 const NETWORK_LABEL: &str = "example.com/network";
 
@@ -14,7 +14,7 @@ fn pods_reach_each_other_at_every_step_there_and_back() -> Result<()> {
         Spec { nodes: 2, reference_cni: true, kube_proxy: Some(ProxyMode::Nftables), ..Spec::default() };
     own_cluster(spec, |lab| {
         let service = lab.apply_service(&Service::manifest("web"))?;
-        let all_is_well = |pods: &[Pod], step: &str| {
+        let all_reachable = |pods: &[Pod], step: &str| {
             let ask = |pod: &Pod| {
                 wait_for("the Service", || Ok(pod.net()?.ask(Transport::Tcp, service.address())?))
             };
@@ -23,7 +23,7 @@ fn pods_reach_each_other_at_every_step_there_and_back() -> Result<()> {
                 .context(step.to_owned())
         };
         let old = start(lab, "old", &[1, 2])?;
-        all_is_well(&old, "at the start")?;
+        all_reachable(&old, "at the start")?;
         let mut streams = Vec::new();
         for target in [old[1].address(), service.address()] {
             streams.push(old[0].net()?.connect(Transport::Tcp, target)?);
@@ -44,22 +44,22 @@ fn pods_reach_each_other_at_every_step_there_and_back() -> Result<()> {
         lab.await_healthy()?;
         let mut new = start(lab, "new", &[1, 2])?;
         ensure!(
-            leases(&lab.node(1))? == new[0].ips.iter().copied().collect(),
+            allocated_ips(&lab.node(1))? == new[0].ips.iter().copied().collect(),
             "Bootlace did not connect the new pod"
         );
-        all_is_well(&[&old[..], &new].concat(), "with pods of both kinds")?;
+        all_reachable(&[&old[..], &new].concat(), "with pods of both kinds")?;
         streams.iter_mut().try_for_each(|stream| stream.exchange(b"still here").map(drop))?;
 
         values["routingMode"] = "tunnel".into();
         lab.upgrade(&values)?;
         lab.await_healthy()?;
-        all_is_well(&[&old[..], &new].concat(), "with pods of both kinds, and a tunnel")?;
+        all_reachable(&[&old[..], &new].concat(), "with pods of both kinds, and a tunnel")?;
         old.iter().try_for_each(Pod::delete)?;
         for node in lab.nodes() {
             node.stop("kube-proxy")?;
             node.sh("kube-proxy --cleanup")?;
         }
-        all_is_well(&new, "on Bootlace alone")?;
+        all_reachable(&new, "on Bootlace alone")?;
 
         values["routingMode"] = "native".into();
         lab.upgrade(&values)?;
@@ -70,7 +70,7 @@ fn pods_reach_each_other_at_every_step_there_and_back() -> Result<()> {
             label(node.number, json!(null))?;
             wait_for("the agent to go", || node.bootlace()?.arg("cleanup").read())?;
             new[place] = start(lab, "back", &[node.number])?.remove(0);
-            all_is_well(&new, &format!("with {} moved back", node.name))?;
+            all_reachable(&new, &format!("with {} moved back", node.name))?;
         }
         Ok(())
     })

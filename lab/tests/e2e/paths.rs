@@ -19,10 +19,10 @@ fn await_path(from: &Node, path: &str, why: &str) -> Result<()> {
 
 /// What a cloud controller does: `verb` is `add` or `delete`.
 fn cloud_route(lab: &Lab, verb: &str, node: &Node) -> Result<()> {
-    for block in node.pod_blocks()? {
+    for cidr in node.pod_cidrs()? {
         lab.switch()
             .net()?
-            .ip(&format!("route {verb} {block} via {}", node.ip_in(Family::of(block.addr()))))?;
+            .ip(&format!("route {verb} {cidr} via {}", node.ip_in(Family::of(cidr.addr()))))?;
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ use crate::fixture::packet::Packet;
 use crate::fixture::wireguard::{Machine, key, once_released};
 use crate::origins::assert_a_nodes_address_admits_its_sockets_alone;
 use crate::paths::{assert_answered, probes};
-use crate::traffic::Way::{Direct, NodePort};
+use crate::traffic::Access::{Direct, NodePort};
 use crate::traffic::{assert_it_carries_everything, await_drop, converse, drops, fresh_ports};
 
 const MARKER: &[u8] = b"for pods' eyes only";

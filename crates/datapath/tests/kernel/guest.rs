@@ -22,7 +22,7 @@ use crate::fixture::cluster::{Cluster, Link};
 use crate::fixture::conversation::{Conversation, dial, listen};
 use crate::fixture::node::Node;
 use crate::fixture::wireguard::{add_tun, key};
-use crate::traffic::Way::{ClusterIp, Direct, NodePort};
+use crate::traffic::Access::{ClusterIp, Direct, NodePort};
 use crate::traffic::{assert_every_path_works, assert_rejects_are_immediate, converse, fresh_ports};
 
 /// The guest is there for its older kernel, and too slow for long runs.

@@ -16,7 +16,7 @@ use crate::fixture::namespace::Namespace;
 use crate::fixture::policy::Enforcer;
 use crate::guest::is_emulated;
 use crate::packets::policy::{isolate, shop};
-use crate::traffic::Way::{ClusterIp, Direct, NodePort};
+use crate::traffic::Access::{ClusterIp, Direct, NodePort};
 use crate::traffic::{await_drop, converse, drops, fresh_ports};
 
 /// Isolates `FAR_POD`, but for these addresses.

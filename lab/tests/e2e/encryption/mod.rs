@@ -1,4 +1,4 @@
-//! `encryption.enabled`: one cluster's life, with marked datagrams flowing and the switch watching throughout.
+//! `encryption.enabled`: one cluster goes through every change while marked datagrams flow and the switch captures.
 
 mod wire;
 
@@ -13,7 +13,7 @@ use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
 use serde_json::{Value, json};
 
 use crate::support::*;
-use wire::Watch;
+use wire::Capture;
 
 const KEY: &str = "bootlace.io/wireguard-key";
 const KEY_FILE: &str = "/var/lib/bootlace/wireguard-key.json";
@@ -24,9 +24,9 @@ fn values(enabled: bool) -> Value {
     json!({"encryption": {"enabled": enabled}, "updateStrategy": {"rollingUpdate": {"maxUnavailable": 3}}})
 }
 
-/// Where the first pod of each block will listen. The controller manager may skip some.
+/// Where the first pod of each pod CIDR will listen. The controller manager may skip some.
 fn first_pods() -> Vec<SocketAddr> {
-    let addresses = (0..6).flat_map(|block| [format!("10.42.{block}.2"), format!("fd00:42:0:{block}::2")]);
+    let addresses = (0..6).flat_map(|cidr| [format!("10.42.{cidr}.2"), format!("fd00:42:0:{cidr}::2")]);
     addresses.map(|address| SocketAddr::new(address.parse::<IpAddr>().unwrap(), PORT)).collect()
 }
 
@@ -41,25 +41,25 @@ fn await_mesh(pods: &[Pod]) -> Result<()> {
 #[test]
 fn no_cleartext_crosses_the_switch() -> Result<()> {
     own_cluster(Spec { nodes: 2, families: Families::Dual, mtu: 1450, ..Spec::default() }, |lab| {
-        let watch = Watch::start(lab)?;
-        let mut pods = start_up(lab, &watch)?;
-        watch.ensure_no_leak("start-up")?;
-        pods.push(join(lab, &watch)?);
+        let capture = Capture::start(lab)?;
+        let mut pods = start_up(lab, &capture)?;
+        capture.ensure_no_leak("start-up")?;
+        pods.push(join(lab, &capture)?);
         await_mesh(&pods)?;
-        watch.ensure_no_leak("a node's join")?;
+        capture.ensure_no_leak("a node's join")?;
         rotate_keys(lab, &pods)?;
-        watch.ensure_no_leak("key rotation")?;
+        capture.ensure_no_leak("key rotation")?;
         enforce_a_policy(lab, &pods)?;
-        watch.ensure_no_leak("a policy")?;
+        capture.ensure_no_leak("a policy")?;
         lab.node(1).net()?.ip("link delete lace_wg")?;
         await_mesh(&pods[..2])?;
-        watch.ensure_no_leak("the device's repair")?;
+        capture.ensure_no_leak("the device's repair")?;
         crash_without_the_api(lab, &pods)?;
-        watch.ensure_no_leak("an agent's crash")?;
-        tamper_without_agents(lab, &watch)?;
+        capture.ensure_no_leak("an agent's crash")?;
+        tamper_without_agents(lab, &capture)?;
         await_mesh(&pods[..2])?;
-        watch.ensure_no_leak("the agents' absence")?;
-        ensure!(watch.encrypted_frames() > 1000, "only {} frames of WireGuard", watch.encrypted_frames());
+        capture.ensure_no_leak("the agents' absence")?;
+        ensure!(capture.encrypted_frames() > 1000, "only {} frames of WireGuard", capture.encrypted_frames());
 
         // The control: the same senders and the same capture, without encryption.
         lab.upgrade(&values(false))?;
@@ -71,7 +71,7 @@ fn no_cleartext_crosses_the_switch() -> Result<()> {
                     node.name
                 );
             }
-            ensure!(watch.has_seen_the_mark(), "the capture sees no mark");
+            ensure!(capture.has_seen_the_mark(), "the capture sees no mark");
             Ok(())
         })?;
         await_mesh(&pods[..2])?;
@@ -81,9 +81,9 @@ fn no_cleartext_crosses_the_switch() -> Result<()> {
         lab.restart_agents()?;
         lab.await_healthy()?;
         await_mesh(&pods[..2])?;
-        watch.forget_the_mark()?;
+        capture.forget_the_mark()?;
         assert!(link(&lab.node(2).net()?, "lace_vxlan").is_err());
-        watch.ensure_no_leak("a return to encryption")
+        capture.ensure_no_leak("a return to encryption")
     })
 }
 
@@ -96,7 +96,7 @@ fn roll_out_to_one_node(lab: &Lab, pods: &[Pod]) -> Result<()> {
     lab.api()?.delete(&lab.node(1).agent()?.api_path())?;
     wait_for("all nodes to have a key", || lab.nodes().iter().try_for_each(|node| key_of(node).map(drop)))?;
     await_mesh(&pods[..2])?;
-    let paths = wait_for("n2 to be well", || {
+    let paths = wait_for("n2 to be healthy", || {
         lab.node(2).bootlace()?.args(["status", "--local"]).read()?;
         Ok(items(&local_report(&lab.node(2))?["peers"])
             .iter()
@@ -107,8 +107,8 @@ fn roll_out_to_one_node(lab: &Lab, pods: &[Pod]) -> Result<()> {
     Ok(())
 }
 
-/// n1 sends from its first pod on, while n2 has a block and no agent yet.
-fn start_up<'a>(lab: &'a Lab, watch: &Watch) -> Result<Vec<Pod<'a>>> {
+/// n1 sends from its first pod on, while n2 has a pod CIDR and no agent yet.
+fn start_up<'a>(lab: &'a Lab, capture: &Capture) -> Result<Vec<Pod<'a>>> {
     let (n1, n2) = (lab.node(1), lab.node(2));
     let mut only_n1 = values(true);
     only_n1["nodeSelector"] = json!({"kubernetes.io/hostname": "n1"});
@@ -120,17 +120,17 @@ fn start_up<'a>(lab: &'a Lab, watch: &Watch) -> Result<Vec<Pod<'a>>> {
     let service = lab.apply_service(&manifest)?;
     let [near] = lab.servers_on("near", [1])?;
     for net in [near.net()?, n1.net()?] {
-        watch.send(&net, &first_pods())?;
-        watch.send(&net, &[service.address()])?;
+        capture.send(&net, &first_pods())?;
+        capture.send(&net, &[service.address()])?;
     }
-    watch.send(&lab.outside().net()?, &[(n1.ip(), NODE_PORT).into()])?;
-    watch.ensure_no_leak("a peer's absence")?;
+    capture.send(&lab.outside().net()?, &[(n1.ip(), NODE_PORT).into()])?;
+    capture.ensure_no_leak("a peer's absence")?;
 
     let everywhere =
         json!({"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/hostname": null}}}}});
     lab.api()?.patch(bootlace_lab::product::DAEMON_SET, &everywhere)?;
     let [far] = lab.servers_on("far", [2])?;
-    watch.send(&far.net()?, &first_pods())?;
+    capture.send(&far.net()?, &first_pods())?;
     let pods = vec![near, far];
     await_mesh(&pods)?;
     for (client, target) in [
@@ -152,11 +152,11 @@ fn start_up<'a>(lab: &'a Lab, watch: &Watch) -> Result<Vec<Pod<'a>>> {
     })
 }
 
-fn join<'a>(lab: &'a Lab, watch: &Watch) -> Result<Pod<'a>> {
+fn join<'a>(lab: &'a Lab, capture: &Capture) -> Result<Pod<'a>> {
     lab.add_node()?;
     let [late] = lab.servers_on("late", [3])?;
     ensure!(first_pods().contains(&late.address()), "nothing was being sent to {}", late.address());
-    watch.send(&late.net()?, &first_pods())?;
+    capture.send(&late.net()?, &first_pods())?;
     Ok(late)
 }
 
@@ -207,14 +207,14 @@ fn crash_without_the_api(lab: &Lab, pods: &[Pod]) -> Result<()> {
     Ok(())
 }
 
-fn tamper_without_agents(lab: &Lab, watch: &Watch) -> Result<()> {
+fn tamper_without_agents(lab: &Lab, capture: &Capture) -> Result<()> {
     let (n1, n2) = (lab.node(1), lab.node(2));
     lab.stop_agents()?;
     n1.net()?.ip("link delete lace_wg")?;
-    watch.ensure_no_leak("the device's absence")?;
-    let route = format!("{} via {}", n2.pod_blocks()?[0], n2.ip());
+    capture.ensure_no_leak("the device's absence")?;
+    let route = format!("{} via {}", n2.pod_cidrs()?[0], n2.ip());
     n1.net()?.ip(&format!("route add {route}"))?;
-    watch.ensure_no_leak("a route around the device")?;
+    capture.ensure_no_leak("a route around the device")?;
     n1.net()?.ip(&format!("route delete {route}"))?;
 
     // It takes the pod's network with it, so that pod falls silent.

@@ -21,7 +21,7 @@ const OUTSIDE_MAC: [u8; 6] = [2, 0, 0, 0, 0, 200];
 const PAUSE: Duration = Duration::from_millis(20);
 
 /// Its threads end with it.
-pub struct Watch(Arc<Seen>);
+pub struct Capture(Arc<Seen>);
 
 #[derive(Default)]
 struct Seen {
@@ -34,7 +34,7 @@ struct Seen {
     emptied: AtomicU64,
 }
 
-impl Watch {
+impl Capture {
     pub fn start(lab: &Lab) -> Result<Self> {
         let all = Protocol::from(i32::from((ETH_P_ALL as u16).to_be()));
         let mut tap = lab.switch().net()?.unhooked().socket(Domain::PACKET, Type::RAW, all)?;
@@ -56,7 +56,7 @@ impl Watch {
         });
         thread::spawn(move || {
             while let Some(seen) = for_the_senders.upgrade() {
-                // What becomes of them is the capture's to say.
+                // Errors do not matter: only the capture is checked.
                 for (socket, target) in &*seen.senders.lock().unwrap() {
                     let _ = socket.send_to(MARKER, &(*target).into());
                 }

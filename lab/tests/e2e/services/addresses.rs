@@ -9,7 +9,7 @@ use bootlace_lab::{Family, PORT, Pod, Run, Service, items};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::fixture::{Site, Web, balancer_ip, merged};
+use super::fixture::{Site, Web, load_balancer_ip, merged};
 use super::probe::{Client, all_reach, connected, refused, seen_as, served, served_over, settles, silent};
 use super::{Check, checks};
 
@@ -74,7 +74,7 @@ pub fn a_node_port_is_served_on_every_node(site: Site) -> Result<()> {
     let web = site.service(json!({"type": "NodePort"}), &[&site.far])?;
     served(&site.everyone(), web.node_port(1), &["far"])?;
     served(&site.everyone(), web.node_port(2), &["far"])?;
-    seen_as(&[&site.outside], web.node_port(1), site.router(1)?)?;
+    seen_as(&[&site.outside], web.node_port(1), site.gateway_ip(1)?)?;
     seen_as(&[&site.outside], web.node_port(2), site.outside_ip())
 }
 
@@ -100,7 +100,7 @@ fn the_host_reaches_a_node_port_on_loopback(site: Site) -> Result<()> {
 pub fn a_load_balancer_address_is_served(site: Site) -> Result<()> {
     let spec = json!({"type": "LoadBalancer", "allocateLoadBalancerNodePorts": false});
     let web = site.service(spec, &[&site.near, &site.far, &site.far_host])?;
-    served(&site.everyone(), web.balancer(), &["near", "far", "far-host"])
+    served(&site.everyone(), web.load_balancer(), &["near", "far", "far-host"])
 }
 
 /// The ports of a Service that would capture the test server of the host beyond the gateway.
@@ -121,17 +121,17 @@ fn source_ranges_shut_out_everyone_else_nodes_included(site: Site) -> Result<()>
     let only =
         |client: IpAddr| json!({"type": "LoadBalancer", "loadBalancerSourceRanges": [IpNet::from(client)]});
     let mut web = site.service(only(site.outside_ip()), &[&site.far])?;
-    served(&[&site.outside], web.balancer(), &["far"])?;
-    silent(&site.inside(), web.balancer())?;
+    served(&[&site.outside], web.load_balancer(), &["far"])?;
+    silent(&site.inside(), web.load_balancer())?;
     // The ranges are about the balancer's address alone.
     served(&site.everyone(), web.node_port(1), &["far"])?;
 
     web.change(json!({"spec": only(site.ip(&site.caller))}))?;
-    served(&site.pods(), web.balancer(), &["far"])?;
-    silent(&[&site.outside, &site.host], web.balancer())?;
+    served(&site.pods(), web.load_balancer(), &["far"])?;
+    silent(&[&site.outside, &site.host], web.load_balancer())?;
 
     web.change(json!({"spec": only(site.node_ip(1))}))?;
-    served(&[&site.host], web.balancer(), &["far"])
+    served(&[&site.host], web.load_balancer(), &["far"])
 }
 
 /// Asks as a cloud's load balancer does, and expects this many local endpoints.
@@ -161,14 +161,14 @@ fn the_health_check_counts_only_ready_local_endpoints(site: Site) -> Result<()> 
     web.set_endpoints(&[merged(site.endpoint(&site.near), draining), site.endpoint(&site.far)])?;
     health_check_says(site, &web, 1, 0)?;
     health_check_says(site, &web, 2, 1)?;
-    served(&[&site.outside], web.balancer(), &["near"])?;
+    served(&[&site.outside], web.load_balancer(), &["near"])?;
 
     site.api.delete(&web.path())?;
     refused(&[&site.outside], web.health_check(1))
 }
 
 fn external_ips_are_served_only_inside_the_allowed_ranges(site: Site) -> Result<()> {
-    let (ours, theirs) = (balancer_ip(site.family, site.fresh_number()), site.fresh_internet_ip()?);
+    let (ours, theirs) = (load_balancer_ip(site.family, site.fresh_number()), site.fresh_internet_ip()?);
     site.service(json!({"externalIPs": [theirs, ours], "ports": on_the_servers_port()}), &[&site.far])?;
     served(&site.everyone(), (ours, PORT).into(), &["far"])?;
     served(&site.inside(), (theirs, PORT).into(), &["internet"])
@@ -225,7 +225,7 @@ fn another_proxys_service_is_left_alone(site: Site) -> Result<()> {
 }
 
 fn headless_and_external_name_services_are_left_alone(site: Site) -> Result<()> {
-    let address = balancer_ip(site.family, site.fresh_number());
+    let address = load_balancer_ip(site.family, site.fresh_number());
     let unaddressed = json!({"type": "ExternalName", "externalName": "example.com", "ipFamilyPolicy": null, "ipFamilies": null});
     for spec in [json!({"clusterIP": "None"}), unaddressed] {
         site.service(merged(spec, json!({"externalIPs": [address]})), &[&site.far])?;
@@ -238,7 +238,7 @@ fn headless_and_external_name_services_are_left_alone(site: Site) -> Result<()> 
 pub fn a_service_without_backends_refuses_at_once(site: Site) -> Result<()> {
     let web = site.service(json!({"type": "LoadBalancer"}), &[])?;
     refused(&site.inside(), web.cluster_ip())?;
-    let targets = [web.node_port(1), web.node_port(2), web.balancer()];
+    let targets = [web.node_port(1), web.node_port(2), web.load_balancer()];
     targets.into_iter().try_for_each(|target| refused(&site.everyone(), target))
 }
 

@@ -10,7 +10,7 @@ use bootlace_lab::{PORT, wait_for};
 use serde_json::{Value, json};
 
 use super::fixture::{Site, both_protocols, merged};
-use super::probe::{Client, all_reach, connected, refused, seen_as, served, settles, silent, ways};
+use super::probe::{Client, all_reach, combinations, connected, refused, seen_as, served, settles, silent};
 use super::{Check, checks};
 
 pub const CHECKS: &[Check] = checks![
@@ -29,7 +29,7 @@ pub const CHECKS: &[Check] = checks![
 /// Each client keeps to one backend for each transport.
 pub fn sticks(clients: &[&Client], target: SocketAddr) -> Result<()> {
     settles(&format!("clients of {target} to stick"), || {
-        for (client, transport) in ways(clients, &[Tcp, Udp]) {
+        for (client, transport) in combinations(clients, &[Tcp, Udp]) {
             let servers = client.servers(transport, target, 1)?;
             ensure!(servers.len() == 1, "{transport:?} from {} reached {servers:?}", client.name);
         }
@@ -41,15 +41,15 @@ fn affinity_holds_until_its_backend_leaves(site: Site) -> Result<()> {
     let web = site
         .service(json!({"type": "LoadBalancer", "sessionAffinity": "ClientIP"}), &[&site.near, &site.far])?;
     sticks(&site.inside(), web.cluster_ip())?;
-    sticks(&site.everyone(), web.balancer())?;
+    sticks(&site.everyone(), web.load_balancer())?;
     for only in [&site.near, &site.far] {
         web.set_backends(&[only])?;
-        served(&site.everyone(), web.balancer(), &[&only.name])?;
+        served(&site.everyone(), web.load_balancer(), &[&only.name])?;
     }
-    // The client has no reason to go back.
+    // Affinity keeps each client on `far` when `near` returns.
     web.set_backends(&[&site.near, &site.far])?;
     served(&[&site.host], site.service(json!({}), &[&site.far])?.cluster_ip(), &["far"])?;
-    served(&site.everyone(), web.balancer(), &["far"])
+    served(&site.everyone(), web.load_balancer(), &["far"])
 }
 
 fn affinity_ends_after_its_timeout(site: Site) -> Result<()> {
@@ -79,15 +79,15 @@ pub fn external_policy_local_keeps_the_clients_address(site: Site) -> Result<()>
     let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local"});
     let web = site.service(spec, &[&site.near, &site.far_host])?;
     for (target, server) in
-        [(web.balancer(), "near"), (web.node_port(1), "near"), (web.node_port(2), "far-host")]
+        [(web.load_balancer(), "near"), (web.node_port(1), "near"), (web.node_port(2), "far-host")]
     {
         served(&[&site.outside], target, &[server])?;
         seen_as(&[&site.outside], target, site.outside_ip())?;
     }
-    // Without a local backend the node says nothing, so that the balancer retries elsewhere. The node's own
+    // Without a local backend the node drops the packet, so that the load balancer retries elsewhere. The node's own
     // clients are not external.
     web.set_backends(&[&site.far])?;
-    for target in [web.balancer(), web.node_port(1)] {
+    for target in [web.load_balancer(), web.node_port(1)] {
         served(&site.inside(), target, &["far"])?;
         silent(&[&site.outside], target)?;
     }
@@ -156,7 +156,7 @@ fn an_endpoint_in_two_slices_stays_while_one_lists_it(site: Site) -> Result<()> 
 
 pub fn a_pod_reaches_itself_through_its_service(site: Site) -> Result<()> {
     let web = site.service(json!({"type": "LoadBalancer"}), &[&site.caller])?;
-    for target in [web.cluster_ip(), web.node_port(1), web.node_port(2), web.balancer()] {
+    for target in [web.cluster_ip(), web.node_port(1), web.node_port(2), web.load_balancer()] {
         served(&site.pods(), target, &["caller"])?;
     }
     seen_as(&[&site.per_packet], web.cluster_ip(), web.cluster_ip().ip())

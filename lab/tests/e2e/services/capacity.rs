@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::fixture::{Site, both_protocols};
 use super::probe::{served, settles, silent};
-use super::{capture, checks, in_turn, installed, pair, together};
+use super::{capture, checks, concurrently, installed, pair, serially};
 use crate::support::{await_failing_status, await_warning, own_cluster};
 
 const BACKENDS: u64 = 256;
@@ -15,10 +15,10 @@ const BACKENDS: u64 = 256;
 fn one_bad_service_harms_no_other() -> Result<()> {
     own_cluster(pair(Families::Ipv4), |lab| {
         let cluster = installed(lab, &json!({"bpf": {"backends": BACKENDS}}))?;
-        together(&cluster, capture::CHECKS)?;
+        concurrently(&cluster, capture::CHECKS)?;
         // A tenant's refused claims fail nobody's `status`.
         lab.await_healthy()?;
-        in_turn(
+        serially(
             &cluster,
             checks![an_oversized_service_is_cut_and_named, a_malformed_object_is_reported_until_mended],
         )
@@ -65,11 +65,11 @@ fn a_malformed_object_is_reported_until_mended(site: Site) -> Result<()> {
     site.api.patch(&format!("{}/status", web.path()), &ranges("the office"))?;
 
     is_reported(site, "MalformedObject", &[&web.name, "the office"])?;
-    silent(&[&site.outside], web.balancer())?;
+    silent(&[&site.outside], web.load_balancer())?;
     web.set_slice("main", both_protocols(PORT), &[site.endpoint(&site.near)])?;
     served(&site.inside(), web.cluster_ip(), &["near"])?;
 
     web.change(ranges("0.0.0.0/0"))?;
-    served(&[&site.outside], web.balancer(), &["near"])?;
+    served(&[&site.outside], web.load_balancer(), &["near"])?;
     site.lab.await_healthy()
 }

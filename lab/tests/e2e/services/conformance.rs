@@ -150,7 +150,7 @@ fn host_ports_differ_by_address_and_protocol(site: Site) -> Result<()> {
         served_over(&[transport], clients, (address, port).into(), &[&pod.name])?;
     }
     // The node's other addresses are not claimed.
-    refused(&site.inside(), (site.router(1)?, port).into())
+    refused(&site.inside(), (site.gateway_ip(1)?, port).into())
 }
 
 fn the_api_server_proxies_to_a_pod_and_a_service(site: Site) -> Result<()> {

@@ -31,6 +31,8 @@ pub struct Cluster<'a> {
     pub per_packet: Client,
     pub host: Client,
     pub outside: Client,
+    /// Runs after each change to a slice or a load balancer's status.
+    pub after_change: fn(&Cluster) -> Result<()>,
     numbers: AtomicU8,
     /// The API server's allocators starve each other when many Services are made at once.
     creating: Mutex<()>,
@@ -42,15 +44,16 @@ impl<'a> Cluster<'a> {
         for node in lab.nodes() {
             let zone = json!({"topology.kubernetes.io/zone": format!("z{}", node.number)});
             api.patch(&node.api_path(), &json!({"metadata": {"labels": zone}}))?;
-            // Or the kernel would hold back refusals when many checks ask for them at once.
+            // The kernel would rate-limit ICMP rejections when many checks cause them at once.
             node.net()?.sysctl("ipv4/icmp_ratelimit", "0")?;
             node.net()?.sysctl("ipv6/icmp/ratelimit", "0")?;
         }
         for &family in lab.spec.families.all() {
-            let route = format!("route replace {} via {}", balancer_range(family), lab.node(1).ip_in(family));
+            let route =
+                format!("route replace {} via {}", load_balancer_range(family), lab.node(1).ip_in(family));
             lab.outside().net()?.ip(&route)?;
         }
-        // Until such an address is a Service's, n1 would point the client to the gateway for good.
+        // Until a Service has such an address, n1 answers with an ICMP redirect, which the client would keep.
         lab.outside()
             .sh("for accept in /proc/sys/net/*/conf/*/accept_redirects; do echo 0 > $accept; done")?;
         finish_checksums_on_the_wire(lab)?;
@@ -62,6 +65,7 @@ impl<'a> Cluster<'a> {
             per_packet: Client::new("a pod without socket hooks", caller.net()?.unhooked()),
             host: Client::new("the host", lab.node(1).net()?),
             outside: Client::new("outside", lab.outside().net()?),
+            after_change: |_| Ok(()),
             numbers: AtomicU8::new(20),
             creating: Mutex::default(),
             lab,
@@ -131,13 +135,13 @@ fn finish_checksums_on_the_wire(lab: &Lab) -> Result<()> {
 }
 
 /// Addresses that nobody holds, and that the outside client routes to n1.
-pub fn balancer_range(family: Family) -> IpNet {
+pub fn load_balancer_range(family: Family) -> IpNet {
     let range = if family == Family::V4 { "203.0.113.0/24" } else { "2001:db8:1::/120" };
     range.parse().expect("a range")
 }
 
-pub fn balancer_ip(family: Family, number: u8) -> IpAddr {
-    balancer_range(family).hosts().nth(number.into()).expect("an address in the range")
+pub fn load_balancer_ip(family: Family, number: u8) -> IpAddr {
+    load_balancer_range(family).hosts().nth(number.into()).expect("an address in the range")
 }
 
 /// `base`, with the fields of `more` laid over it at every depth.
@@ -199,12 +203,11 @@ impl<'a> Site<'a> {
         self.lab.outside().ip_in(self.family)
     }
 
-    /// The address that a node keeps for itself in its pod block.
-    pub fn router(&self, node: u8) -> Result<IpAddr> {
-        let blocks = self.lab.node(node).pod_blocks()?;
-        let block =
-            blocks.iter().find(|block| Family::of(block.addr()) == self.family).context("no block")?;
-        block.hosts().find(|&address| address != block.network()).context("an empty block")
+    /// The first address of its pod CIDR, which a node keeps for itself.
+    pub fn gateway_ip(&self, node: u8) -> Result<IpAddr> {
+        let cidrs = self.lab.node(node).pod_cidrs()?;
+        let cidr = cidrs.iter().find(|cidr| Family::of(cidr.addr()) == self.family).context("no pod CIDR")?;
+        cidr.hosts().find(|&address| address != cidr.network()).context("an empty pod CIDR")
     }
 
     /// Gives the host beyond the gateway one more address, at which it answers as `internet`.
@@ -224,7 +227,7 @@ impl<'a> Site<'a> {
         let web = self.bare_service(json!({"spec": spec}))?;
         web.set_backends(backends)?;
         if web.object["spec"]["type"] == "LoadBalancer" {
-            web.set_ingress(json!({"ip": web.balancer().ip()}))?;
+            web.set_ingress(json!({"ip": web.load_balancer().ip()}))?;
         }
         Ok(web)
     }
@@ -235,7 +238,7 @@ impl<'a> Site<'a> {
         let name = format!("web-{number}");
         let single = json!({"selector": null, "ipFamilyPolicy": "SingleStack", "ipFamilies": [family_name(self.family)]});
         let manifest = merged(merged(Service::manifest(&name), json!({"spec": single})), manifest);
-        let _turn = self.creating.lock();
+        let _guard = self.creating.lock();
         let object = self.api.post("/api/v1/namespaces/default/services", &manifest)?;
         Ok(Web { site: *self, number, name, object })
     }
@@ -263,8 +266,8 @@ impl Web<'_> {
         SocketAddr::new(self.site.node_ip(node), self.port_at("/spec/healthCheckNodePort"))
     }
 
-    pub fn balancer(&self) -> SocketAddr {
-        SocketAddr::new(balancer_ip(self.site.family, self.number), Service::PORT)
+    pub fn load_balancer(&self) -> SocketAddr {
+        SocketAddr::new(load_balancer_ip(self.site.family, self.number), Service::PORT)
     }
 
     pub fn path(&self) -> String {
@@ -277,7 +280,8 @@ impl Web<'_> {
 
     pub fn set_ingress(&self, ingress: Value) -> Result<()> {
         let status = json!({"status": {"loadBalancer": {"ingress": [ingress]}}});
-        self.site.api.patch(&format!("{}/status", self.path()), &status).map(drop)
+        self.site.api.patch(&format!("{}/status", self.path()), &status)?;
+        (self.site.after_change)(&self.site)
     }
 
     pub fn set_backends(&self, backends: &[&Pod]) -> Result<()> {
@@ -290,7 +294,8 @@ impl Web<'_> {
 
     pub fn set_slice(&self, name: &str, ports: Value, endpoints: &[Value]) -> Result<()> {
         let name = format!("{}-{name}", self.name);
-        self.site.api.apply(&slice(&self.name, &name, self.site.family, ports, endpoints)).map(drop)
+        self.site.api.apply(&slice(&self.name, &name, self.site.family, ports, endpoints))?;
+        (self.site.after_change)(&self.site)
     }
 
     /// Makes the endpoint controller add a pod to this Service or take it out. See [`Self::select`].

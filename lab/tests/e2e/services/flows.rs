@@ -10,7 +10,7 @@ use bootlace_lab::{Connection, PORT, Pod, tools, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::fixture::{Site, balancer_ip, both_protocols, merged};
+use super::fixture::{Site, both_protocols, load_balancer_ip, merged};
 use super::probe::{Client, SILENCE, all_reach, connected, refused, served};
 use super::{Check, checks};
 
@@ -102,7 +102,7 @@ pub fn a_udp_flow_moves_only_when_its_backend_leaves(site: Site) -> Result<()> {
 }
 
 fn a_udp_flow_that_began_too_early_recovers(site: Site) -> Result<()> {
-    let address = SocketAddr::new(balancer_ip(site.family, site.fresh_number()), 80);
+    let address = SocketAddr::new(load_balancer_ip(site.family, site.fresh_number()), 80);
     let mut flows = Vec::new();
     for client in site.everyone() {
         let flow = client.net.connect(Udp, address)?;
@@ -218,7 +218,7 @@ fn parallel_flows_and_queries_all_get_answers(site: Site) -> Result<()> {
 /// Both translate to the node's addresses, so only their ranges keep them apart.
 fn the_kernel_and_the_datapath_take_source_ports_from_different_ranges(site: Site) -> Result<()> {
     const FIRST_KERNEL_PORT: u16 = 32768;
-    for (backend, source) in [(&site.far, site.router(1)?), (&site.far_host, site.node_ip(1))] {
+    for (backend, source) in [(&site.far, site.gateway_ip(1)?), (&site.far_host, site.node_ip(1))] {
         let web = site.service(json!({"type": "NodePort"}), &[backend])?;
         served(&[&site.outside], web.node_port(1), &[&backend.name])?;
         // A client port below the boundary, which the kernel would keep if it could.

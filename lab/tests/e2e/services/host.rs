@@ -10,8 +10,8 @@ use socket2::{Domain, Protocol, Type};
 
 use super::fixture::Site;
 use super::probe::served;
-use super::{Check, addresses, checks, conformance, pair, together};
-use crate::support::{link, own_cluster};
+use super::{Check, addresses, checks, concurrently, conformance, pair};
+use crate::support::{declare_network_unavailable, link, own_cluster};
 
 const RESTORED_WITHIN: Duration = Duration::from_secs(2);
 
@@ -22,7 +22,7 @@ pub const DISTURBANCES: &[Check] = checks![
     udev_has_no_reason_to_change_a_mac_address,
 ];
 
-/// One check for each way through a node.
+/// One check for each path through a node.
 pub const EVERY_PATH: &[Check] = checks![
     conformance::pods_and_nodes_reach_pods,
     addresses::pods_leave_the_cluster_with_their_nodes_address,
@@ -63,7 +63,7 @@ fn whatever_is_removed_is_back_within_two_seconds(site: Site) -> Result<()> {
             Ok(())
         })?;
     }
-    together(&site, EVERY_PATH)?;
+    concurrently(&site, EVERY_PATH)?;
 
     // systemd-networkd leaves only such routes alone.
     let routes: Value = serde_json::from_str(&node.sh("ip -json route show table all metric 8472")?)?;
@@ -78,7 +78,7 @@ fn strict_reverse_path_filters_break_nothing(site: Site) -> Result<()> {
     for node in site.lab.nodes() {
         node.sh("for filter in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 1 > $filter; done")?;
     }
-    together(&site, EVERY_PATH)
+    concurrently(&site, EVERY_PATH)
 }
 
 fn a_forward_policy_of_drop_breaks_nothing(site: Site) -> Result<()> {
@@ -96,7 +96,7 @@ fn a_forward_policy_of_drop_breaks_nothing(site: Site) -> Result<()> {
             })?;
         }
     }
-    together(&site, EVERY_PATH)?;
+    concurrently(&site, EVERY_PATH)?;
     // What `iptables-save` wrote can be restored, as at a reboot with iptables-persistent.
     site.lab.node(1).sh("iptables-nft-save | iptables-nft-restore --test").map(drop)
 }
@@ -137,7 +137,7 @@ fn a_node_keeps_what_others_set_and_is_left_as_it_was() -> Result<()> {
         ensure!(has_advertised_route(&node)?, "turning forwarding on cost the node its default route");
         advertise_router(lab, false)?;
         advertise_router(lab, true)?;
-        let verdict = cloud_declares_unavailable(&node, lab)?;
+        let verdict = declare_network_unavailable(lab, &node)?;
         firewalls_that_cannot_be_opened_are_named(lab)?;
         pod.delete()?;
         ensure!(node.condition("NetworkUnavailable")? == verdict, "the agent fights the cloud controller");
@@ -167,7 +167,7 @@ fn has_advertised_route(node: &Node) -> Result<bool> {
     Ok(node.net()?.ip("-6 route show default")?.contains("proto ra"))
 }
 
-/// Offers the gateway to n2 as its default router, or withdraws it, until n2 has listened.
+/// Offers the gateway to n2 as its default router, or withdraws it, until n2 has acted on it.
 fn advertise_router(lab: &Lab, offered: bool) -> Result<()> {
     let switch = lab.switch().net()?;
     let bridge = link(&switch, "br0")?["ifindex"].as_u64().context("no index")?;
@@ -175,25 +175,11 @@ fn advertise_router(lab: &Lab, offered: bool) -> Result<()> {
     socket.set_multicast_hops_v6(255)?;
     let all_nodes: SocketAddr = format!("[ff02::1%{bridge}]:0").parse()?;
     let [high, low] = if offered { 1800_u16 } else { 0 }.to_be_bytes();
-    wait_for("n2 to heed a router advertisement", || {
+    wait_for("n2 to act on a router advertisement", || {
         socket.send_to(&[134, 0, 0, 0, 64, 0, high, low, 0, 0, 0, 0, 0, 0, 0, 0], &all_nodes.into())?;
         ensure!(has_advertised_route(&lab.node(2))? == offered);
         Ok(())
     })
-}
-
-/// As a cloud's route controller does. Returns the condition.
-fn cloud_declares_unavailable(node: &Node, lab: &Lab) -> Result<Value> {
-    let mut conditions = items(&node.object()?["status"]["conditions"]).to_vec();
-    conditions.retain(|condition| condition["type"] != "NetworkUnavailable");
-    conditions.push(json!({"type": "NetworkUnavailable", "status": "True", "reason": "NoRouteCreated"}));
-    let stored = lab
-        .api()?
-        .patch(&format!("{}/status", node.api_path()), &json!({"status": {"conditions": conditions}}))?;
-    let found = items(&stored["status"]["conditions"])
-        .iter()
-        .find(|condition| condition["reason"] == "NoRouteCreated");
-    found.cloned().context("the condition was not stored")
 }
 
 fn firewalls_that_cannot_be_opened_are_named(lab: &Lab) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Bootlace beside other parts: kube-proxy, the `portmap` plugin and a mesh's sidecar.
 
+use std::io::ErrorKind::{ConnectionRefused, PermissionDenied};
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
@@ -9,10 +10,12 @@ use serde_json::json;
 
 use super::addresses::{self, host_port_pod};
 use super::fixture::Site;
-use super::probe::{all_reach, connected, served, served_over, settles};
+use super::probe::{all_reach, connected, refused, served, served_over};
 use super::sockets::peer_on_the_wire;
-use super::{backends, checks, flows, host, in_turn, installed, packets, pair, together};
-use crate::support::{TCP_AND_UDP, own_cluster};
+use super::{
+    backends, checks, concurrently, conformance, flows, host, installed, kube_proxy, packets, pair, serially,
+};
+use crate::support::own_cluster;
 
 #[test]
 fn beside_kube_proxy_portmap_and_a_sidecar() -> Result<()> {
@@ -21,31 +24,26 @@ fn beside_kube_proxy_portmap_and_a_sidecar() -> Result<()> {
         let values = json!({"cni": {"chainingMode": "portmap"}, "socketLB": {"hostNamespaceOnly": true}});
         let mut cluster = installed(lab, &values)?;
 
-        // The host's datagrams meet kube-proxy's rules first, and those lag behind the checks.
-        cluster.host.transports = &[Tcp];
+        cluster.after_change = kube_proxy::sync_and_freeze;
         let checks = checks![
-            portmap_serves_host_ports,
             a_sidecar_gets_the_services_address,
+            portmap_serves_host_ports,
+            conformance::pods_and_nodes_reach_pods,
+            addresses::pods_leave_the_cluster_with_their_nodes_address,
             addresses::a_cluster_ip_keeps_a_pods_address,
+            addresses::a_node_port_is_served_on_every_node,
+            addresses::a_node_port_reaches_host_network_backends,
+            addresses::a_load_balancer_address_is_served,
+            a_service_without_backends_refuses,
             backends::external_policy_local_keeps_the_clients_address,
+            backends::a_pod_reaches_itself_through_its_service,
             flows::a_udp_flow_moves_only_when_its_backend_leaves,
             packets::large_transfers_and_fragmented_datagrams_pass,
         ];
-        together(&cluster, &[checks, host::EVERY_PATH].concat())?;
+        serially(&cluster, checks)?;
 
-        // kube-proxy takes a pod's UDP flow to another node's NodePort for stale, and may drop it in flight.
-        (cluster.pod.transports, cluster.per_packet.transports) = (&[Tcp], &[Tcp]);
-        let checks = checks![
-            addresses::a_node_port_is_served_on_every_node,
-            addresses::a_node_port_reaches_host_network_backends,
-            backends::a_pod_reaches_itself_through_its_service,
-        ];
-        together(&cluster, checks)?;
-
-        for client in [&mut cluster.host, &mut cluster.pod, &mut cluster.per_packet] {
-            client.transports = &TCP_AND_UDP;
-        }
-        in_turn(
+        cluster.after_change = |_| Ok(());
+        serially(
             &cluster,
             checks![kube_proxy_leaves_without_a_reset, host::a_link_local_dns_cache_on_the_node_is_reached],
         )
@@ -64,6 +62,23 @@ fn portmap_serves_host_ports(site: Site) -> Result<()> {
         addresses::listed(site, 1)?.iter().all(|frontend| frontend["port"] != 7000),
         "Bootlace serves it too"
     );
+    Ok(())
+}
+
+/// The host's datagrams meet kube-proxy's REJECT rule first, which fails the send.
+fn a_service_without_backends_refuses(site: Site) -> Result<()> {
+    let web = site.service(json!({"type": "LoadBalancer"}), &[])?;
+    for target in [web.cluster_ip(), web.node_port(1), web.node_port(2), web.load_balancer()] {
+        refused(&site.pods(), target)?;
+        if target != web.cluster_ip() {
+            refused(&[&site.outside], target)?;
+        }
+        let [tcp, udp] = [Tcp, Udp].map(|it| site.host.net.ask(it, target).map_err(|error| error.kind()));
+        ensure!(
+            tcp == Err(ConnectionRefused) && matches!(udp, Err(ConnectionRefused | PermissionDenied)),
+            "at {target} the host gets {tcp:?} and {udp:?}"
+        );
+    }
     Ok(())
 }
 
@@ -86,12 +101,7 @@ fn a_sidecar_gets_the_services_address(site: Site) -> Result<()> {
 
 fn kube_proxy_leaves_without_a_reset(site: Site) -> Result<()> {
     let web = site.service(json!({"type": "NodePort"}), &[&site.far])?;
-    settles("kube-proxy to serve it too", || {
-        ensure!(
-            site.lab.node(1).sh("iptables-save -t nat")?.contains(&format!("default/{}:tcp -> ", web.name))
-        );
-        Ok(())
-    })?;
+    kube_proxy::sync_and_freeze(&site)?;
     served(&site.everyone(), web.node_port(1), &["far"])?;
     let mut streams = connected(&site.inside(), Tcp, web.cluster_ip())?;
     streams.extend(connected(&site.everyone(), Tcp, web.node_port(1))?);
@@ -108,5 +118,5 @@ fn kube_proxy_leaves_without_a_reset(site: Site) -> Result<()> {
     all_reach(&mut hosts_flow, "far")?;
     site.lab.node(1).sh("conntrack --delete --proto udp --dst-nat")?;
     all_reach(&mut hosts_flow, "near")?;
-    together(&site, host::EVERY_PATH)
+    concurrently(&site, host::EVERY_PATH)
 }

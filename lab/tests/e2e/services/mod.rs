@@ -13,6 +13,7 @@ mod differential;
 pub mod fixture;
 mod flows;
 mod host;
+mod kube_proxy;
 mod migration;
 mod packets;
 pub mod probe;
@@ -24,7 +25,7 @@ use anyhow::{Result, anyhow, ensure};
 use bootlace_lab::{Families, Family, Lab, Spec};
 use serde_json::{Value, json};
 
-use self::fixture::{Cluster, Site, balancer_range, merged};
+use self::fixture::{Cluster, Site, load_balancer_range, merged};
 use crate::support::own_cluster;
 
 #[test]
@@ -45,7 +46,7 @@ fn ipv6_only_through_the_tunnel() -> Result<()> {
 }
 
 fn everything_holds(families: Families, values: Value) -> Result<()> {
-    let allowed = [Family::V4, Family::V6].map(|family| [balancer_range(family), family.lan(2).into()]);
+    let allowed = [Family::V4, Family::V6].map(|family| [load_balancer_range(family), family.lan(2).into()]);
     let values = merged(values, json!({"externalIPs": {"allowedCIDRs": allowed.as_flattened()}}));
     own_cluster(pair(families), |lab| {
         let cluster = installed(lab, &values)?;
@@ -57,8 +58,8 @@ fn everything_holds(families: Families, values: Value) -> Result<()> {
             packets::CHECKS,
             sockets::CHECKS,
         ];
-        together(&cluster, &checks.concat())?;
-        in_turn(&cluster, host::DISTURBANCES)
+        concurrently(&cluster, &checks.concat())?;
+        serially(&cluster, host::DISTURBANCES)
     })
 }
 
@@ -102,7 +103,7 @@ fn chosen(checks: &[Check]) -> impl Iterator<Item = &Check> {
 }
 
 /// Runs every check in every family at once, and reports all that fail.
-fn together(cluster: &Cluster, checks: &[Check]) -> Result<()> {
+fn concurrently(cluster: &Cluster, checks: &[Check]) -> Result<()> {
     let failures: Vec<String> = thread::scope(|scope| {
         let runs = chosen(checks).flat_map(|check| cluster.sites().map(move |site| (check, site)));
         let threads: Vec<_> =
@@ -118,7 +119,7 @@ fn together(cluster: &Cluster, checks: &[Check]) -> Result<()> {
 }
 
 /// For checks that disturb the whole cluster. Each runs once, and looks after the families itself.
-fn in_turn(cluster: &Cluster, checks: &[Check]) -> Result<()> {
+fn serially(cluster: &Cluster, checks: &[Check]) -> Result<()> {
     chosen(checks)
         .try_for_each(|check| (check.run)(cluster.primary()).map_err(|error| error.context(check.name)))
 }

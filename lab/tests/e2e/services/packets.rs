@@ -10,7 +10,7 @@ use serde_json::json;
 use socket2::{Domain, Protocol, Type};
 
 use super::fixture::Site;
-use super::probe::{connected, served, ways};
+use super::probe::{combinations, connected, served};
 use super::{Check, checks};
 
 pub const CHECKS: &[Check] = checks![
@@ -29,10 +29,10 @@ pub fn large_transfers_and_fragmented_datagrams_pass(site: Site) -> Result<()> {
     let payload: Vec<u8> = (0..=250).cycle().take(1 << 18).collect();
     for backend in [&site.near, &site.far, &site.far_host] {
         let web = site.service(json!({"type": "LoadBalancer"}), &[backend])?;
-        served(&site.everyone(), web.balancer(), &[&backend.name])?;
-        for (client, transport) in ways(&site.everyone(), &[Tcp, Udp]) {
+        served(&site.everyone(), web.load_balancer(), &[&backend.name])?;
+        for (client, transport) in combinations(&site.everyone(), &[Tcp, Udp]) {
             let path = |what: &str| format!("{what} from {} to {}", client.name, backend.name);
-            let mut flow = client.net.connect(transport, web.balancer())?;
+            let mut flow = client.net.connect(transport, web.load_balancer())?;
             if transport == Tcp {
                 flow.exchange(&payload).with_context(|| path("a transfer"))?;
                 continue;

@@ -16,13 +16,11 @@ pub const SILENCE: Duration = Duration::from_millis(300);
 pub struct Client {
     pub name: &'static str,
     pub net: Netns,
-    /// Claims leave out any other.
-    pub transports: &'static [Transport],
 }
 
 impl Client {
     pub fn new(name: &'static str, net: Netns) -> Self {
-        Self { name, net, transports: &TCP_AND_UDP }
+        Self { name, net }
     }
 
     pub fn ask(&self, transport: Transport, target: SocketAddr) -> Result<Answer> {
@@ -50,20 +48,21 @@ impl Client {
 }
 
 /// Waits for `claim` to come true, and then wants it true again at the first try. Waiting alone would
-/// forgive a fault that shows only now and then.
+/// hide a fault that shows only now and then.
 pub fn settles(what: &str, mut claim: impl FnMut() -> Result<()>) -> Result<()> {
     wait_for(what, &mut claim)?;
     claim().with_context(|| format!("{what}: it held once, but not again"))
 }
 
-/// Each client with each of these transports that it uses.
-pub fn ways<'a>(clients: &[&'a Client], transports: &[Transport]) -> Vec<(&'a Client, Transport)> {
-    let all = clients.iter().flat_map(|&client| transports.iter().map(move |&it| (client, it)));
-    all.filter(|(client, transport)| client.transports.contains(transport)).collect()
+/// Each client with each of these transports.
+pub fn combinations<'a>(clients: &[&'a Client], transports: &[Transport]) -> Vec<(&'a Client, Transport)> {
+    clients.iter().flat_map(|&client| transports.iter().map(move |&it| (client, it))).collect()
 }
 
 fn for_each(clients: &[&Client], mut claim: impl FnMut(&Client, Transport) -> Result<()>) -> Result<()> {
-    ways(clients, &TCP_AND_UDP).into_iter().try_for_each(|(client, transport)| claim(client, transport))
+    combinations(clients, &TCP_AND_UDP)
+        .into_iter()
+        .try_for_each(|(client, transport)| claim(client, transport))
 }
 
 /// Each of `servers` answers, and nobody else.
@@ -79,7 +78,7 @@ pub fn served_over(
 ) -> Result<()> {
     let expected: BTreeSet<_> = servers.iter().map(|server| server.to_string()).collect();
     settles(&format!("{servers:?} to answer at {target}"), || {
-        for (client, transport) in ways(clients, transports) {
+        for (client, transport) in combinations(clients, transports) {
             let found = client.servers(transport, target, expected.len())?;
             ensure!(found == expected, "{transport:?} from {} reached {found:?}", client.name);
         }
@@ -133,7 +132,7 @@ pub fn connected(clients: &[&Client], transport: Transport, target: SocketAddr) 
             .with_context(|| format!("{transport:?} from {} to {target}", client.name))?;
         Ok(connection)
     };
-    ways(clients, &[transport]).into_iter().map(connect).collect()
+    combinations(clients, &[transport]).into_iter().map(connect).collect()
 }
 
 pub fn all_reach(connections: &mut [Connection], server: &str) -> Result<()> {

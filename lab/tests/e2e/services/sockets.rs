@@ -8,7 +8,7 @@ use bootlace_lab::{Connection, PORT, Run, wait_for};
 use serde_json::json;
 
 use super::fixture::Site;
-use super::probe::{Client, all_reach, connected, served, served_over, ways};
+use super::probe::{Client, all_reach, combinations, connected, served, served_over};
 use super::{Check, checks};
 
 pub const CHECKS: &[Check] = checks![
@@ -75,7 +75,7 @@ fn getpeername_shows_the_service(site: Site) -> Result<()> {
     let web = site.service(json!({"type": "NodePort"}), &[&site.far])?;
     for target in [web.cluster_ip(), web.node_port(1)] {
         served(&site.inside(), target, &["far"])?;
-        for (client, transport) in ways(&site.inside(), &[Tcp, Udp]) {
+        for (client, transport) in combinations(&site.inside(), &[Tcp, Udp]) {
             let peer = client.net.connect(transport, target)?.socket.peer_addr()?.as_socket();
             ensure!(peer == Some(target), "{transport:?} from {} to {target} sees {peer:?}", client.name);
         }

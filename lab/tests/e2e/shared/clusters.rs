@@ -19,7 +19,7 @@ pub static NATIVE: Shared = Shared::new(|| {
         "autoDirectNodeRoutes": true,
         "ipv4NativeRoutingCIDR": Family::V4.pod_range(),
         "ipv6NativeRoutingCIDR": Family::V6.pod_range(),
-        // With a slip, which must cost a warning and no more.
+        // With a typo, which must cause only a warning.
         "hubble": {"metrics": {"enabled": ["dsn:query", "drop"]}},
     })
 });

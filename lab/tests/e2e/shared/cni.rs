@@ -27,7 +27,7 @@ fn add_check_and_del_in_every_version() -> Result<()> {
             let result = sandbox.call("ADD", &config)?;
             assert_eq!(result["cniVersion"], version);
             let addresses = addresses(&result)?;
-            assert_eq!(leases(&node)?, addresses.iter().copied().collect());
+            assert_eq!(allocated_ips(&node)?, addresses.iter().copied().collect());
             assert!(addresses.iter().all(|address| !used.contains(address)), "{addresses:?} were just freed");
             used.extend(addresses);
             node.sh(&format!("ip netns exec versions busybox ping -c 1 -W 3 {}", peer.ip()))?;
@@ -68,7 +68,7 @@ fn gc_and_a_lost_namespace_both_free_addresses() -> Result<()> {
 
         config["cni.dev/valid-attachments"] = json!([{"containerID": "kept", "ifname": "eth0"}]);
         kept.call("GC", &config)?;
-        assert_eq!(leases(&node)?, addresses.into_iter().collect());
+        assert_eq!(allocated_ips(&node)?, addresses.into_iter().collect());
 
         forgotten.remove()?;
         kept.remove()?;
@@ -88,7 +88,7 @@ fn without_the_agent_add_says_try_later_and_del_succeeds() -> Result<()> {
         assert_eq!(sandbox.refusal("STATUS", &config("1.1.0"))?, NOT_AVAILABLE);
         sandbox.remove()?;
         doomed.delete()?;
-        assert!(leases(&node)?.contains(&doomed.ip()));
+        assert!(allocated_ips(&node)?.contains(&doomed.ip()));
         ensure_mesh(&[survivor.clone(), lab.pod("web-0")?])?;
 
         lab.start_agents()?;
@@ -103,7 +103,7 @@ fn many_pods_at_once_get_distinct_addresses_and_give_them_back() -> Result<()> {
     TUNNEL.alone(|lab| {
         let (node, pods) = (lab.node(3), lab.servers_on("crowd", [3; 8])?);
         ensure_holds_only(&node, &pods.each_ref())?;
-        assert_eq!(leases(&node)?.len(), 2 * pods.len());
+        assert_eq!(allocated_ips(&node)?.len(), 2 * pods.len());
         ensure_mesh(&pods)?;
 
         lab.api()?.delete("/api/v1/namespaces/default/pods?labelSelector=app=crowd")?;

@@ -6,7 +6,7 @@
 mod api_outage;
 mod clusters;
 mod cni;
-mod flows;
+pub mod flows;
 mod forwarding;
 pub mod policy;
 mod spoofing;

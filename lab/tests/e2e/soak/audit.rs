@@ -17,7 +17,7 @@ use crate::support::ensure_holds_only;
 type Frontends = BTreeMap<(SocketAddr, String), BTreeSet<SocketAddr>>;
 
 /// Waits for one moment at which all of it holds. Returns how many verdicts were tried.
-pub fn everything(lab: &Lab, turn: usize) -> Result<usize> {
+pub fn everything(lab: &Lab, round: usize) -> Result<usize> {
     wait_for("the nodes to agree with the API", || {
         let api = lab.api()?;
         let mut cluster = Cluster {
@@ -39,7 +39,7 @@ pub fn everything(lab: &Lab, turn: usize) -> Result<usize> {
                 bail!("{} has {:?} for {key:?}, and the API {:?}", node.name, held.get(key), wanted.get(key));
             }
         }
-        Ok(probe(&members, &cluster, turn, Duration::from_secs(2))?.len())
+        Ok(probe(&members, &cluster, round, Duration::from_secs(2))?.len())
     })
 }
 

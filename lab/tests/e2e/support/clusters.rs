@@ -9,7 +9,7 @@ use bootlace_lab::{Lab, Spec, artifacts};
 
 /// Runs a test on a new cluster with nothing installed.
 pub fn own_cluster(spec: Spec, test: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
-    let _turn = Turn::wait();
+    let _slot = Slot::wait();
     artifacts::Product::current()?;
     explain_failure(&Lab::boot(spec)?, test)
 }
@@ -30,21 +30,21 @@ pub fn explain_failure(lab: &Lab, test: impl FnOnce(&Lab) -> Result<()>) -> Resu
     outcome
 }
 
-/// One of a few places for tests with their own cluster. Each takes about 1 GiB, and there may be many cores.
-struct Turn;
+/// One of a few slots for tests with their own cluster. Each takes about 1 GiB, and there may be many cores.
+struct Slot;
 
-static TURNS: (Mutex<usize>, Condvar) = (Mutex::new(4), Condvar::new());
+static SLOTS: (Mutex<usize>, Condvar) = (Mutex::new(4), Condvar::new());
 
-impl Turn {
+impl Slot {
     fn wait() -> Self {
-        *TURNS.1.wait_while(TURNS.0.lock().unwrap(), |free| *free == 0).unwrap() -= 1;
+        *SLOTS.1.wait_while(SLOTS.0.lock().unwrap(), |free| *free == 0).unwrap() -= 1;
         Self
     }
 }
 
-impl Drop for Turn {
+impl Drop for Slot {
     fn drop(&mut self) {
-        *TURNS.0.lock().unwrap() += 1;
-        TURNS.1.notify_one();
+        *SLOTS.0.lock().unwrap() += 1;
+        SLOTS.1.notify_one();
     }
 }

@@ -3,7 +3,9 @@
 mod clusters;
 mod observe;
 mod tls;
+mod traffic;
 
 pub use clusters::{explain_failure, own_cluster};
 pub use observe::*;
 pub use tls::{Impostor, get_from_pod};
+pub use traffic::{Expect, Traffic};

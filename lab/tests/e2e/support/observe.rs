@@ -1,4 +1,4 @@
-//! Ways to see what a cluster is doing.
+//! Common steps and assertions.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,7 +7,10 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use bootlace_lab::{Answer, Lab, Machine, Netns, Node, PORT, Pod, Run, Service, Transport, items, wait_for};
+use bootlace_lab::{
+    Answer, Api, Lab, Machine, Netns, Node, PORT, Pod, Run, Service, Transport, items, wait_for,
+};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 pub const TCP_AND_UDP: [Transport; 2] = [Transport::Tcp, Transport::Udp];
@@ -60,7 +63,24 @@ pub fn service_for(lab: &Lab, name: &str, backend: &Machine) -> Result<Service> 
     lab.apply_service(&service)
 }
 
-/// Waits until `bootlace status` gives the verdict "not well", in words that include all of `words`.
+pub fn load_balancer(name: &str) -> Value {
+    let mut service = Service::manifest(name);
+    service["spec"]["type"] = json!("LoadBalancer");
+    service
+}
+
+/// Applies a Service, and waits until Bootlace has assigned its addresses.
+pub fn assigned_addresses(lab: &Lab, service: &Value) -> Result<Vec<IpAddr>> {
+    lab.apply_service(service)?;
+    wait_for("the Service's addresses", || {
+        let status = lab.api()?.get(&Api::path_of(service)?)?["status"].take();
+        ensure!(status["conditions"][0]["status"] == "True", "{status}");
+        let ingress = items(&status["loadBalancer"]["ingress"]).iter();
+        ingress.map(|entry| Ok(entry["ip"].as_str().context("no address")?.parse()?)).collect()
+    })
+}
+
+/// Waits until `bootlace status` fails, and says all of `words`.
 pub fn await_failing_status(
     bootlace: impl Fn() -> Result<Command>,
     args: &[&str],
@@ -75,6 +95,16 @@ pub fn await_failing_status(
             status.code
         );
         Ok(())
+    })
+}
+
+/// Kills an agent, and waits until the kubelet has started the next. It needs no API server.
+pub fn crash(agent: &Pod) -> Result<()> {
+    let before = agent.node.agent_log().len();
+    agent.signal(Signal::SIGKILL)?;
+    wait_for("the next agent to start", || {
+        ensure!(agent.node.agent_log().len() != before);
+        agent.node.agent_page("/healthz").map(drop)
     })
 }
 
@@ -94,6 +124,20 @@ pub fn metric(node: &Node, series: &str) -> Result<u64> {
     value.with_context(|| format!("{} has no metric {series}:\n{page}", node.name))
 }
 
+/// As a cloud's route controller does. Returns the condition.
+pub fn declare_network_unavailable(lab: &Lab, node: &Node) -> Result<Value> {
+    let mut conditions = items(&node.object()?["status"]["conditions"]).to_vec();
+    conditions.retain(|condition| condition["type"] != "NetworkUnavailable");
+    conditions.push(json!({"type": "NetworkUnavailable", "status": "True", "reason": "NoRouteCreated"}));
+    let stored = lab
+        .api()?
+        .patch(&format!("{}/status", node.api_path()), &json!({"status": {"conditions": conditions}}))?;
+    let found = items(&stored["status"]["conditions"])
+        .iter()
+        .find(|condition| condition["reason"] == "NoRouteCreated");
+    found.cloned().context("the condition was not stored")
+}
+
 /// Waits for a warning Event whose message has all of `words`.
 pub fn await_warning(lab: &Lab, words: &[&str]) -> Result<Value> {
     wait_for(&format!("an Event that names {words:?}"), || {
@@ -105,24 +149,24 @@ pub fn await_warning(lab: &Lab, words: &[&str]) -> Result<Value> {
     })
 }
 
-/// The pod addresses that a node's lease files mention.
-pub fn leases(node: &Node) -> Result<BTreeSet<IpAddr>> {
+/// The pod addresses in a node's IP allocation files.
+pub fn allocated_ips(node: &Node) -> Result<BTreeSet<IpAddr>> {
     let mut text = String::new();
-    // The directory comes with the first lease.
+    // The directory comes with the first allocation.
     for file in fs::read_dir(node.path("/run/bootlace/leases")?).into_iter().flatten() {
         text += &fs::read_to_string(file?.path())?;
     }
-    let blocks = node.pod_blocks()?;
+    let cidrs = node.pod_cidrs()?;
     let words = text.split(|character: char| !character.is_ascii_hexdigit() && !".:".contains(character));
     let addresses = words.filter_map(|word| word.parse::<IpAddr>().ok());
-    Ok(addresses.filter(|address| blocks.iter().any(|block| block.contains(address))).collect())
+    Ok(addresses.filter(|address| cidrs.iter().any(|cidr| cidr.contains(address))).collect())
 }
 
-/// Checks that a node has a lease and a device for each of these pods, and no others.
+/// Checks that a node has an IP allocation and a device for each of these pods, and no others.
 pub fn ensure_holds_only(node: &Node, pods: &[&Pod]) -> Result<()> {
-    let (leased, in_use) =
-        (leases(node)?, pods.iter().flat_map(|pod| pod.ips.clone()).collect::<BTreeSet<_>>());
-    ensure!(leased == in_use, "{} has leased {leased:?}, but its pods have {in_use:?}", node.name);
+    let (allocated, in_use) =
+        (allocated_ips(node)?, pods.iter().flat_map(|pod| pod.ips.clone()).collect::<BTreeSet<_>>());
+    ensure!(allocated == in_use, "{} has allocated {allocated:?}, but its pods have {in_use:?}", node.name);
     let links: Value = serde_json::from_str(&node.net()?.ip("-json link")?)?;
     let names = items(&links).iter().filter_map(|link| link["ifname"].as_str());
     let devices: Vec<_> =

@@ -227,7 +227,7 @@ fn connections_spread_over_all_backends_unless_affinity_holds_them() {
             let dial =
                 |port| bench.send(FromUplink, &Packet::first(Tcp, at(OUTSIDER, port), NODE_PORT)).verdict;
             let verdicts: HashSet<_> = (first_port..first_port + 200).map(dial).collect();
-            assert_eq!(verdicts.len(), chosen, "{fates:?}");
+            assert_eq!(verdicts.len(), chosen, "{verdicts:?}");
         }
     });
 }

@@ -7,7 +7,7 @@ use bootlace_lab::{Family, PORT, Pod};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::services::fixture::{Cluster, balancer_ip, both_protocols, family_name, merged, slice};
+use crate::services::fixture::{Cluster, both_protocols, family_name, load_balancer_ip, merged, slice};
 
 /// A Service's number fixes its name, addresses and ports. The rest is drawn again in each round.
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub enum Target {
     ClusterIp,
     UndefinedPort,
     NodePort(u8),
-    Balancer,
+    LoadBalancer,
     ExternalIp,
 }
 
@@ -55,7 +55,7 @@ impl Case {
             "clusterIP": family.cluster_ip(number),
             "ipFamilies": [family_name(family)],
             "ports": ports,
-            "externalIPs": has_external_ip.then(|| [balancer_ip(family, number + 100)]),
+            "externalIPs": has_external_ip.then(|| [load_balancer_ip(family, number + 100)]),
             "internalTrafficPolicy": pick(random, &policies),
             "externalTrafficPolicy": (kind != "ClusterIP" || has_external_ip).then(|| pick(random, &policies)),
             "sessionAffinity": if random.u8(..6) == 0 { "ClientIP" } else { "None" },
@@ -92,8 +92,13 @@ impl Case {
             (Target::UndefinedPort, family.cluster_ip(number), 81, number.is_multiple_of(5)),
             (Target::NodePort(1), family.lan(1), Self::node_port(number), true),
             (Target::NodePort(2), family.lan(2), Self::node_port(number), kind != "ClusterIP"),
-            (Target::Balancer, balancer_ip(family, number), 80, kind == "LoadBalancer"),
-            (Target::ExternalIp, balancer_ip(family, number + 100), 80, self.spec["externalIPs"].is_array()),
+            (Target::LoadBalancer, load_balancer_ip(family, number), 80, kind == "LoadBalancer"),
+            (
+                Target::ExternalIp,
+                load_balancer_ip(family, number + 100),
+                80,
+                self.spec["externalIPs"].is_array(),
+            ),
         ];
         all.into_iter()
             .filter(|(.., wanted)| *wanted)
@@ -110,7 +115,8 @@ impl Case {
             Err(_) => cluster.api.post("/api/v1/namespaces/default/services", &service)?,
         };
         if self.spec["type"] == "LoadBalancer" {
-            let ingress = json!([{"ip": balancer_ip(self.family, self.number), "ipMode": self.ingress_mode}]);
+            let ingress =
+                json!([{"ip": load_balancer_ip(self.family, self.number), "ipMode": self.ingress_mode}]);
             cluster.api.patch(
                 &format!("{path}/status"),
                 &json!({"status": {"loadBalancer": {"ingress": ingress}}}),

@@ -17,7 +17,7 @@ use fastrand::Rng;
 use serde_json::json;
 
 use self::cases::{Case, Target};
-use super::fixture::{Cluster, balancer_range};
+use super::fixture::{Cluster, load_balancer_range};
 use super::installed;
 use super::probe::{Client, SILENCE, served};
 use crate::support::own_cluster;
@@ -33,7 +33,7 @@ fn random_services_behave_as_under_kube_proxy() -> Result<()> {
     own_cluster(spec.clone(), |lab| {
         let reference =
             Lab::boot(Spec { reference_cni: true, kube_proxy: Some(ProxyMode::Nftables), ..spec })?;
-        let allowed = [Family::V4, Family::V6].map(balancer_range);
+        let allowed = [Family::V4, Family::V6].map(load_balancer_range);
         let ours = Side::new(installed(lab, &json!({"externalIPs": {"allowedCIDRs": allowed}}))?)?;
         let theirs = Side::new(Cluster::new(&reference)?)?;
         let mut random = Rng::with_seed(seed);
@@ -100,7 +100,7 @@ fn source_kept(probe: &Probe, backend: &str) -> Option<Source> {
     let Probe { caller, transport, target, case, .. } = *probe;
     let entry = if target == Target::NodePort(2) { 2 } else { 1 };
     let is_on_entry = [["caller", "near"], ["far", "far-host"]][entry - 1].contains(&backend);
-    let is_restricted = target == Target::Balancer && case.spec["loadBalancerSourceRanges"] != json!([]);
+    let is_restricted = target == Target::LoadBalancer && case.spec["loadBalancerSourceRanges"] != json!([]);
     let at_connect = caller == Caller::Pod && transport == Tcp && !is_restricted;
     match caller {
         Caller::Outside => is_on_entry.then_some(Source::Client),
@@ -167,7 +167,7 @@ impl<'a> Side<'a> {
     fn new(cluster: Cluster<'a>) -> Result<Self> {
         let mut node_addresses = Vec::new();
         for (site, node) in cluster.sites().flat_map(|site| (1..=3).map(move |node| (site, node))) {
-            node_addresses.extend([(site.node_ip(node), node), (site.router(node)?, node)]);
+            node_addresses.extend([(site.node_ip(node), node), (site.gateway_ip(node)?, node)]);
         }
         let third = cluster.lab.start_pod(&Pod::manifest("third", "third", 3))?;
         Ok(Self { cluster, third, node_addresses })

@@ -13,7 +13,8 @@ use crate::shared::clusters::{NATIVE, TUNNEL};
 
 const NAMESPACES: [&str; 3] = ["matrix-x", "matrix-y", "matrix-z"];
 const SIGNALS: &str = "matrix-signals";
-const SETS_PER_MODE: u16 = 26;
+/// These show the way from the API to real pods. The datapath's tests try thousands of sets.
+const SETS_PER_MODE: u16 = 10;
 
 #[test]
 fn no_cell_is_wrong_through_the_tunnel() -> Result<()> {

@@ -42,7 +42,7 @@ fn app_is(app: &str) -> Value {
     json!({"matchLabels": {"app": app}})
 }
 
-fn blocks(addresses: impl IntoIterator<Item = IpAddr>) -> Value {
+fn ip_blocks(addresses: impl IntoIterator<Item = IpAddr>) -> Value {
     addresses.into_iter().map(|address| json!({"ipBlock": {"cidr": IpNet::from(address)}})).collect()
 }
 
@@ -56,11 +56,11 @@ fn ensure_silent(from: &Netns, target: SocketAddr) -> Result<()> {
     Ok(())
 }
 
-fn await_silence(from: &Netns, target: SocketAddr) -> Result<()> {
+pub fn await_silence(from: &Netns, target: SocketAddr) -> Result<()> {
     wait_for(&format!("{target} to be denied"), || ensure_silent(from, target))
 }
 
-fn await_answers(from: &Netns, target: SocketAddr) -> Result<()> {
+pub fn await_answers(from: &Netns, target: SocketAddr) -> Result<()> {
     let ask = |transport| from.with_timeout(4 * SILENCE).ask(transport, target).map(drop);
     wait_for(&format!("{target} to answer"), || Ok(TCP_AND_UDP.into_iter().try_for_each(ask)?))
 }

@@ -1,4 +1,4 @@
-//! Policy on the ways that do not lead from pod to pod: nodes, the outside, and the API server.
+//! Policy on the paths that do not lead from pod to pod: nodes, the outside, and the API server.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use bootlace_lab::{Api, Family, Lab, PORT, Pod, Run, Service, Transport, wait_for};
 use serde_json::{Value, json};
 
-use super::{app_is, await_answers, await_silence, blocks, ensure_silent, isolate, pod_in};
+use super::{app_is, await_answers, await_silence, ensure_silent, ip_blocks, isolate, pod_in};
 use crate::shared::clusters::both_modes;
 
 const NAMESPACE: &str = "policy-paths";
@@ -23,25 +23,25 @@ fn node_server(node: u8) -> Value {
 }
 
 #[test]
-fn policy_holds_on_every_way_in_and_out() -> Result<()> {
+fn policy_holds_on_every_ingress_and_egress_path() -> Result<()> {
     both_modes(|lab| {
         lab.namespace(NAMESPACE)?;
         let mut manifest = pod_in(NAMESPACE, "vault", 1);
         let host_port =
             |protocol| json!({"containerPort": PORT, "hostPort": HOST_PORT, "protocol": protocol});
         manifest["spec"]["containers"][0]["ports"] = json!([host_port("TCP"), host_port("UDP")]);
-        // Of a kind that the cluster does not have, so the pod alone tells of it.
+        // Of a kind that the cluster does not have, so only the pod names this workload.
         let owner = json!({"apiVersion": "example.com/v1", "kind": "Safe", "name": "safe", "uid": "1"});
         manifest["metadata"]["ownerReferences"] = json!([owner]);
         let vault = lab.start_pods(&[manifest, node_server(1), node_server(2)])?.remove(0);
-        ways_in(lab, &vault).context("on the way in")?;
-        ways_out(lab, &vault).context("on the way out")?;
+        ingress_paths(lab, &vault).context("on ingress")?;
+        egress_paths(lab, &vault).context("on egress")?;
         the_live_verdict_agrees(lab, &vault)?;
         lab.api()?.delete(&format!("/api/v1/namespaces/{NAMESPACE}"))
     })
 }
 
-fn ways_in(lab: &Lab, vault: &Pod) -> Result<()> {
+fn ingress_paths(lab: &Lab, vault: &Pod) -> Result<()> {
     let (api, outside, [own, other]) = (lab.api()?, lab.outside(), [lab.node(1), lab.node(2)]);
     let mut service = Service::manifest("vault");
     service["metadata"]["namespace"] = NAMESPACE.into();
@@ -52,7 +52,7 @@ fn ways_in(lab: &Lab, vault: &Pod) -> Result<()> {
     let balanced = json!({"status": {"loadBalancer": {"ingress": [{"ip": own.ip_in(Family::V4)}]}}});
     api.patch(&format!("{}/status", Api::path_of(&service.object)?), &balanced)?;
     let node_port = service.object["spec"]["ports"][0]["nodePort"].as_u64().context("no node port")? as u16;
-    // As `portmap` does, it gives a stranger's packets the node's address.
+    // As `portmap` does, it masquerades outside clients behind the node's address.
     own.net()?.nft(&format!(
         "add table ip vault; add chain ip vault in {{ type nat hook prerouting priority -100; }}; \
          add chain ip vault out {{ type nat hook postrouting priority 50; }}; \
@@ -84,14 +84,14 @@ fn ways_in(lab: &Lab, vault: &Pod) -> Result<()> {
         await_answers(&own.net()?.unhooked(), target)?;
     }
 
-    let admitted = blocks([outside.ip_in(Family::V4), outside.ip_in(Family::V6)]);
+    let admitted = ip_blocks([outside.ip_in(Family::V4), outside.ip_in(Family::V6)]);
     api.apply(&isolate(NAMESPACE, "vault", json!([{"from": admitted}]), json!([])))?;
     direct.iter().try_for_each(|target| await_answers(&outsider, *target))?;
     disguised.iter().try_for_each(|target| ensure_silent(&outsider, *target))?;
     own.net()?.nft("delete table ip vault").map(drop)
 }
 
-fn ways_out(lab: &Lab, vault: &Pod) -> Result<()> {
+fn egress_paths(lab: &Lab, vault: &Pod) -> Result<()> {
     let (api, net, node, web) = (lab.api()?, vault.net()?, lab.node(1), lab.pod("web-2")?);
     node.net()?.ip(&format!("address add {NODE_LOCAL_DNS}/32 dev lo"))?;
     let dns: IpAddr = NODE_LOCAL_DNS.parse()?;
@@ -110,8 +110,8 @@ fn ways_out(lab: &Lab, vault: &Pod) -> Result<()> {
     ensure!(dial_the_api().is_err(), "an isolated pod reached the API server");
 
     let egress = json!([
-        {"to": blocks(targets.map(|target| target.ip()))},
-        {"to": blocks([node.ip()]), "ports": [{"port": 6443}]},
+        {"to": ip_blocks(targets.map(|target| target.ip()))},
+        {"to": ip_blocks([node.ip()]), "ports": [{"port": 6443}]},
     ]);
     let friends = json!([{"from": [{"namespaceSelector": {}, "podSelector": app_is("web")}]}]);
     api.apply(&isolate(NAMESPACE, "vault", friends, egress))?;

@@ -1,4 +1,4 @@
-//! Every pod tries every other, in each way, and the naive evaluator says what should happen.
+//! Every pod tries every other, by each path, and the naive evaluator says what should happen.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
@@ -16,7 +16,7 @@ use super::{SILENCE, pod_in};
 /// Nothing listens there, so a refusal shows that a packet got through.
 const CLOSED_PORT: u16 = 81;
 
-/// Draws what these probes can tell apart.
+/// Draws policies whose effects these probes can see.
 pub fn dice(seed: u64, namespaces: &[&str]) -> Dice {
     Dice {
         rng: fastrand::Rng::with_seed(seed),
@@ -46,13 +46,13 @@ impl Member<'_> {
     }
 }
 
-/// Tries every cell once, and returns whether each was to be allowed. Families take turns.
+/// Tries every cell once, and returns whether each was to be allowed. Families alternate.
 /// An answer may take up to `limit`.
-pub fn probe(members: &[Member], cluster: &Cluster, turn: usize, limit: Duration) -> Result<Vec<bool>> {
+pub fn probe(members: &[Member], cluster: &Cluster, round: usize, limit: Duration) -> Result<Vec<bool>> {
     let mut cells = Vec::new();
     for (row, client) in members.iter().enumerate() {
         for (column, server) in members.iter().enumerate() {
-            let family = (turn + row + column) % 2;
+            let family = (round + row + column) % 2;
             let (from, to, service) =
                 (client.pod.ips[family], server.pod.ips[family], server.service.cluster_ips[family]);
             for (net, protocol, target, port) in [

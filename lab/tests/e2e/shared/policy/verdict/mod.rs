@@ -18,12 +18,12 @@ use socket2::Socket;
 
 use self::scene::{NAMESPACE, Scene};
 use super::probe::{dice, send};
-use super::{SILENCE, blocks, isolate};
+use super::{SILENCE, ip_blocks, isolate};
 use crate::shared::clusters::{NATIVE, TUNNEL};
 
 /// Each client dials each target twice, once in each family, under two of this many sets of policies.
 const ROUNDS: usize = 9;
-/// Connections at a time for one question. One of them all but surely goes to each of two backends.
+/// Connections at a time for one question. Enough that each of two backends is likely to get one.
 const TRIES: usize = 6;
 
 #[test]
@@ -81,11 +81,11 @@ fn questions(scene: &Scene, dice: &mut Dice) -> Vec<Question> {
     questions
 }
 
-/// Single addresses tell a node from its gateway IP and from whom it forwards, which wide blocks seldom do.
+/// Single addresses distinguish a node's address, its gateway IP and the clients that it forwards. Wide CIDRs seldom do.
 fn policies(dice: &mut Dice) -> Vec<Value> {
     let peers = |dice: &mut Dice, share: f32| {
         let chosen: Vec<_> = dice.addresses.iter().copied().filter(|_| dice.rng.f32() < share).collect();
-        let mut peers = items(&blocks(chosen)).to_vec();
+        let mut peers = items(&ip_blocks(chosen)).to_vec();
         peers.push(json!({"ipBlock": dice.block()}));
         peers
     };

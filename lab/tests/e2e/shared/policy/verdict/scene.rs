@@ -134,7 +134,7 @@ impl<'a> Scene<'a> {
         let mut addresses: Vec<_> = self.pods.iter().flat_map(|pod| pod.ips.clone()).collect();
         for node in self.lab.nodes() {
             let gateways = node
-                .pod_blocks()?
+                .pod_cidrs()?
                 .into_iter()
                 .filter_map(|cidr| cidr.hosts().find(|ip| *ip != cidr.network()));
             addresses.extend(gateways.chain(of_node(&node)));
