@@ -48,5 +48,5 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Pods on {{ $labels.node }} use {{ $value | humanizePercentage }} of its {{ $labels.family }} block.
-          description: Once it is full, no pod starts there. Lower the kubelet's maxPods, or give nodes larger blocks.
+          summary: Pods on {{ $labels.node }} use {{ $value | humanizePercentage }} of its {{ $labels.family }} pod CIDR.
+          description: Once it is full, no pod starts there. Lower the kubelet's maxPods, or give nodes larger pod CIDRs.

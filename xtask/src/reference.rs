@@ -29,7 +29,7 @@ fn pages(product: &Product) -> Result<[(&'static str, String); 2]> {
     let values = fs::read_to_string(product::chart().join("values.yaml"))?;
     let values = format!(
         "# Chart values\n\nBootlace needs none of these to come up. Where a value means what Cilium's does, it has \
-         Cilium's name.\n{NOTICE} from [values.yaml](../charts/bootlace/values.yaml).\n\n\
+         Cilium's name.\n[Some values](operations.md#changing-values) restart no agent.\n{NOTICE} from [values.yaml](../charts/bootlace/values.yaml).\n\n\
          | Value | Default | Meaning |\n|---|---|---|\n{}",
         value_rows(&values)
     );

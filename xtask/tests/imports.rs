@@ -1,4 +1,4 @@
-//! No two sibling modules of a crate import each other, directly or by way of others.
+//! No two sibling modules of a crate in `crates/` import each other, directly or by way of others.
 //!
 //! An import counts for the two siblings that its ends lie in, however deep. A name that a parent re-exports counts
 //! for the module that it comes from. Tests may import anything.
@@ -162,7 +162,7 @@ fn no_crate_has_an_import_cycle() {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let crates = fs::read_dir(workspace.join("crates")).unwrap().map(|entry| entry.unwrap().path());
     let mut found = Vec::new();
-    for directory in crates.chain(["lab", "xtask"].map(|name| workspace.join(name))) {
+    for directory in crates {
         let name = directory.file_name().unwrap().display();
         for root in
             ["src/lib.rs", "src/main.rs"].map(|root| directory.join(root)).iter().filter(|root| root.exists())

@@ -4,34 +4,37 @@ use std::path::Path;
 
 use anyhow::ensure;
 use bootlace_datapath::bpf::{PIN_ROOT, detach_all};
-use bootlace_datapath::net::{HOST_DEVICE, Network, TUNNEL_DEVICE, WIREGUARD_DEVICE, is_pod_device};
+use bootlace_datapath::net::{Network, sysctl};
 use bootlace_datapath::nft::Nftables;
+use bootlace_model::host::{HOST_DEVICE, Host, VXLAN_DEVICE, WIREGUARD_DEVICE};
 use bootlace_model::settings::Cni;
 use bootlace_vip::report::{self, Process};
 
-use crate::{RUN_DIR, STATE_DIR, files, install, sysctls};
+use crate::install;
+use crate::store::{RUN_DIR, STATE_DIR, files, sysctls_path};
 
 /// Presses on past a failure. Returns each step's name with its outcome.
 pub fn run(cni: &Cni) -> anyhow::Result<Vec<(&'static str, anyhow::Result<()>)>> {
     ensure!(nix::unistd::geteuid().is_root(), "cleanup needs root; run it with sudo");
     let _no_agent = files::lock(Path::new(RUN_DIR))?;
     let mut network = Network::open()?;
-    let host = network.read_host()?;
-    let names = host.devices.iter().map(|device| device.name.as_str());
-    let mut devices = names
-        .filter(|name| is_pod_device(name) || [HOST_DEVICE, TUNNEL_DEVICE, WIREGUARD_DEVICE].contains(name));
+    let host = Host::from(network.read_host()?);
+    let devices: Vec<_> = host.devices.values().cloned().collect();
+    let mut own = devices
+        .iter()
+        .filter(|it| it.is_pod() || [HOST_DEVICE, VXLAN_DEVICE, WIREGUARD_DEVICE].contains(&&*it.name));
 
     let mut steps = vec![
         ("CNI config", install::remove_config(cni)),
-        ("routes", network.ensure_routes(&host.own_routes, &Default::default())),
+        ("routes", host.own_routes.keys().try_for_each(|to| network.remove_route(*to))),
         ("multicast groups", network.ensure_solicitation_groups(&host, &[])),
-        ("devices", devices.try_for_each(|name| network.delete_device(name))),
-        ("BPF programs and maps", detach_all(Path::new(PIN_ROOT), &host.devices).map_err(Into::into)),
+        ("devices", own.try_for_each(|device| network.delete_device(&device.name))),
+        ("BPF programs and maps", detach_all(Path::new(PIN_ROOT), &devices).map_err(Into::into)),
         (
             "nftables rules",
             Nftables::open().and_then(|mut nftables| nftables.remove_all()).map_err(Into::into),
         ),
-        ("sysctls", sysctls::restore()),
+        ("sysctls", restore_sysctls()),
     ];
     // A second try needs the record of the sysctls, and this program, which is the plugin.
     let last_steps: [(_, &dyn Fn() -> _); 2] =
@@ -42,6 +45,11 @@ pub fn run(cni: &Cni) -> anyhow::Result<Vec<(&'static str, anyhow::Result<()>)>>
         }
     }
     Ok(steps)
+}
+
+fn restore_sysctls() -> anyhow::Result<()> {
+    let originals: sysctl::Values = files::load(&sysctls_path())?.unwrap_or_default();
+    originals.iter().try_for_each(|(setting, value)| sysctl::write(setting, value))
 }
 
 /// A VIP's static pod outlives the agent, and goes on writing its report.

@@ -9,36 +9,40 @@ use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::{ChainingMode, Cni};
 
-use crate::files::{self, entries};
+use crate::store::files::{self, entries};
 
-const CONFIG: &str = "05-bootlace.conflist";
 const SET_ASIDE: &str = "bootlace_bak";
 /// Beside a `loopback` that we installed, naming its inode, so that another's is never removed.
 const LOOPBACK_RECEIPT: &str = ".loopback-by-bootlace";
-
-pub fn config_path(cni: &Cni) -> PathBuf {
-    Path::new(&cni.conf_path).join(CONFIG)
-}
 
 fn copy_self(to: &Path) -> anyhow::Result<()> {
     files::replace(to, 0o755, File::open("/proc/self/exe")?)
 }
 
-/// With `upgrade`, also replaces the plugin that is there.
-pub fn ensure_plugins(cni: &Cni, upgrade: bool) -> Result<(), Problem> {
-    let folder = Path::new(&cni.bin_path);
-    let install = || {
-        if upgrade || !folder.join("bootlace").exists() {
-            copy_self(&folder.join("bootlace"))?;
-        }
-        // A copy, not a link: another installer may write its own `loopback` over this one in place.
-        if !folder.join("loopback").exists() {
-            copy_self(&folder.join("loopback"))?;
-            files::store(&folder.join(LOOPBACK_RECEIPT), &fingerprint(&folder.join("loopback")))?;
-        }
-        anyhow::Ok(())
-    };
-    install().map_err(|error| unwritable(&error, "cni.binPath"))
+#[derive(Default)]
+pub struct Plugins {
+    /// The fingerprint of the plugin that this run installed. Any other may be of another release.
+    installed: Option<(u64, u64)>,
+}
+
+impl Plugins {
+    pub fn ensure(&mut self, cni: &Cni) -> Result<(), Problem> {
+        let folder = Path::new(&cni.bin_path);
+        let (plugin, loopback) = (folder.join("bootlace"), folder.join("loopback"));
+        let mut install = || {
+            if self.installed.is_none() || fingerprint(&plugin) != self.installed {
+                copy_self(&plugin)?;
+                self.installed = fingerprint(&plugin);
+            }
+            // A copy, not a link: another installer may write its own `loopback` over this one in place.
+            if !loopback.exists() {
+                copy_self(&loopback)?;
+                files::store(&folder.join(LOOPBACK_RECEIPT), &fingerprint(&loopback))?;
+            }
+            anyhow::Ok(())
+        };
+        install().map_err(|error| unwritable(&error, "cni.binPath"))
+    }
 }
 
 fn fingerprint(path: &Path) -> Option<(u64, u64)> {
@@ -46,7 +50,7 @@ fn fingerprint(path: &Path) -> Option<(u64, u64)> {
 }
 
 pub fn ensure_config(cni: &Cni) -> Result<(), Problem> {
-    let (path, wanted) = (config_path(cni), conflist(cni.chaining_mode));
+    let (path, wanted) = (cni.config_file(), conflist(cni.chaining_mode));
     if cni.chaining_mode == ChainingMode::Portmap && !Path::new(&cni.bin_path).join("portmap").exists() {
         return Err(Problem::new(
             Reason::PortmapMissing,
@@ -59,13 +63,14 @@ pub fn ensure_config(cni: &Cni) -> Result<(), Problem> {
             .map_err(|error| unwritable(&error, "cni.confPath"))?;
         tracing::info!("wrote {}", path.display());
     }
-    for rival in rivals(Path::new(&cni.conf_path)) {
+    for rival in rivals(cni) {
         if !cni.exclusive {
             return Err(Problem::new(
                 Reason::CniConfigShadowed,
                 format!(
-                    "the runtime will use {} instead of {CONFIG}, because it sorts first",
-                    rival.display()
+                    "the runtime will use {} instead of {}, because it sorts first",
+                    rival.display(),
+                    path.file_name().unwrap_or_default().display()
                 ),
                 "remove that file and what wrote it, or set cni.exclusive: true",
             ));
@@ -77,14 +82,19 @@ pub fn ensure_config(cni: &Cni) -> Result<(), Problem> {
     Ok(())
 }
 
+pub fn withdraw_config(cni: &Cni) -> Result<(), Problem> {
+    files::remove(&cni.config_file()).map_err(|error| unwritable(&error, "cni.confPath"))
+}
+
 /// The configs that a runtime would prefer to ours, the winner first. Multus is none: it calls ours.
-fn rivals(folder: &Path) -> Vec<PathBuf> {
+fn rivals(cni: &Cni) -> Vec<PathBuf> {
+    let ours = cni.config_file();
     let is_rival = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let is_config = [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending));
-        is_config && *name < *CONFIG && !name.contains("multus") && !path.is_dir()
+        is_config && path.file_name() < ours.file_name() && !name.contains("multus") && !path.is_dir()
     };
-    let mut rivals: Vec<_> = entries(folder).filter(is_rival).collect();
+    let mut rivals: Vec<_> = entries(Path::new(&cni.conf_path)).filter(is_rival).collect();
     rivals.sort();
     rivals
 }
@@ -99,7 +109,7 @@ fn unwritable(error: &anyhow::Error, value: &str) -> Problem {
 
 /// Also brings back the configs that were set aside.
 pub fn remove_config(cni: &Cni) -> anyhow::Result<()> {
-    files::remove(&config_path(cni))?;
+    files::remove(&cni.config_file())?;
     let set_aside = |path: &PathBuf| path.extension().is_some_and(|extension| extension == SET_ASIDE);
     for aside in entries(Path::new(&cni.conf_path)).filter(set_aside) {
         let original = aside.with_extension("");
@@ -142,7 +152,7 @@ mod tests {
         ensure_config(&cni).unwrap();
         assert_eq!(names(host.path())[1], "01-other.conflist.bootlace_bak");
 
-        ensure_plugins(&cni, true).unwrap();
+        Plugins::default().ensure(&cni).unwrap();
         remove_config(&cni).and(remove_plugins(&cni)).unwrap();
         assert_eq!(names(host.path()), before);
     }
@@ -152,7 +162,7 @@ mod tests {
         let host = tempfile::tempdir().unwrap();
         let folder = host.path().to_str().unwrap();
         let cni = Cni { bin_path: folder.into(), conf_path: folder.into(), ..Cni::default() };
-        ensure_plugins(&cni, true).unwrap();
+        Plugins::default().ensure(&cni).unwrap();
         fs::write(host.path().join("loopback"), "theirs").unwrap();
         remove_plugins(&cni).unwrap();
         assert_eq!(names(host.path()), ["loopback"]);

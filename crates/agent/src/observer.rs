@@ -26,7 +26,7 @@ const RETRY: Duration = Duration::from_secs(2);
 /// Keeps a process on the node from making the agent flood the API server.
 const BETWEEN_REVIEWS: Duration = Duration::from_millis(50);
 
-/// The reconciler's end.
+/// The end that the rest of the agent holds.
 pub struct Observer {
     /// `None` if flows are off.
     pub batches: Option<mpsc::Sender<Batch>>,

@@ -4,15 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use bootlace_cluster::Api;
-pub use bootlace_model::settings::Current;
-use bootlace_model::settings::{LastGood, Live, LogLevel, resolve};
+use bootlace_model::settings::{Current, LastGood, Live, LogLevel, resolve};
 use tokio::sync::watch;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
-use crate::{STATE_DIR, files};
+use crate::store::{STATE_DIR, files};
 
 /// The settings as far as they are known without the API. This also starts the log.
 pub fn at_start(json: &str) -> Current {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 
 use crate::net;
-use crate::plan::Platform;
+use crate::platform::Platform;
 use crate::version::{Product, Versions};
 
 /// One `KEY=VALUE`.

@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 
-use crate::fix::Edit;
+use crate::edit::Edit;
 pub use crate::kind::Kind;
 use crate::setting::Setting;
 use crate::source::{Span, SyntaxError};

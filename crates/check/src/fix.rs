@@ -3,17 +3,11 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use crate::edit::{Edit, Place};
 use crate::finding::Finding;
-use crate::report::redact;
-use crate::setting::Place;
+use crate::redact;
 use crate::source::{Source, Span};
 use crate::value::{Slot, Syntax};
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Edit {
-    Set { place: Place, value: String },
-    Rename { place: Place, key: String },
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Patch {

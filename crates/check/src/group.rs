@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use crate::files::Files;
-use crate::plan::{App, Platform};
+use crate::plan::App;
+use crate::platform::Platform;
 use crate::read::ansible::Installer;
 use crate::read::rancher::{self, config};
 use crate::read::{Base, Cluster, Release, of_kind, workload};

@@ -7,6 +7,7 @@
 mod assume;
 mod boot;
 pub mod doctor;
+mod edit;
 mod files;
 mod finding;
 mod fix;
@@ -18,7 +19,9 @@ mod manifests;
 mod migrate;
 mod net;
 mod plan;
+mod platform;
 mod read;
+mod redact;
 mod report;
 mod rules;
 mod scan;
@@ -39,8 +42,8 @@ pub use finding::{Finding, Kind, Severity};
 pub use fix::FixedFile;
 pub use manifests::{Manifest, Unread, manifests};
 pub use migrate::WARNING as MIGRATION_WARNING;
+pub use redact::clean as printable;
 pub use report::Report;
-pub use report::redact::clean as printable;
 
 use files::Files;
 use plan::Plan;

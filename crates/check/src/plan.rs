@@ -4,38 +4,14 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use crate::edit::Edit;
 use crate::finding::{Finding, Severity};
-use crate::fix::Edit;
 use crate::net::{self, Endpoint};
+use crate::platform::Platform;
 use crate::setting::{Layers, Setting};
 use crate::taint::{Placement, Taint};
 use crate::value::{Origin, Value};
 use crate::version::{Version, Versions};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Platform {
-    Rke2,
-    K3s,
-    Kubeadm,
-    Kubespray,
-    Unknown,
-}
-
-impl Platform {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Rke2 => "RKE2",
-            Self::K3s => "k3s",
-            Self::Kubeadm => "kubeadm",
-            Self::Kubespray => "Kubespray",
-            Self::Unknown => "the distribution",
-        }
-    }
-
-    pub fn is_rancher(self) -> bool {
-        matches!(self, Self::Rke2 | Self::K3s)
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Plan {

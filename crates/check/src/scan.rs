@@ -422,7 +422,9 @@ fn is_relevant(object: &Value) -> bool {
         "Config" => object.at("clusters").is_some(),
         "Plan" => group.starts_with("upgrade.cattle.io"),
         "Installation" => group.contains("tigera"),
-        "ConfigMap" => matches!(name, "cilium-config" | "kubernetes-services-endpoint" | "kubevip"),
+        "ConfigMap" => {
+            matches!(name, "bootlace-settings" | "cilium-config" | "kubernetes-services-endpoint" | "kubevip")
+        }
         "CiliumLoadBalancerIPPool" => true,
         "Service" => object.text_at("spec.type") == "LoadBalancer",
         _ => name == "cilium-operator" || workload::app(object).is_some(),

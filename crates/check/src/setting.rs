@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use ipnet::IpNet;
 
-use crate::fix::Edit;
+use crate::edit::{Edit, Place};
 use crate::net::{self, Endpoint};
-use crate::value::{Data, GAP, Origin, Slot, Value};
+use crate::value::{Data, GAP, Origin, Value};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum State<T> {
@@ -15,18 +15,6 @@ pub enum State<T> {
     Unset,
     /// Set to something that cannot be evaluated, or that is invalid.
     Unknown,
-}
-
-/// Where a new value would be written.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Place {
-    At(Slot),
-    /// The keys of `path` are missing from the map that holds `sibling`.
-    Beside {
-        sibling: Slot,
-        path: String,
-    },
-    Nowhere,
 }
 
 #[derive(Clone, Debug)]

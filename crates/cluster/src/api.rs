@@ -1,7 +1,6 @@
 //! The agent's handle on whichever API server works at the moment.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -10,22 +9,9 @@ use hyper::body::Bytes;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use crate::account::Account;
-use crate::discovery::{self, Places};
 use crate::link::{Failure, Link, Request};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
-
-#[derive(Clone, Debug)]
-pub struct ApiOptions {
-    /// `k8sServiceHost`; empty if unset.
-    pub hint_host: String,
-    pub hint_port: Option<u16>,
-    /// Holds `token` and `ca.crt`.
-    pub service_account_dir: PathBuf,
-    /// Where the servers' addresses are saved for the next run.
-    pub state_dir: PathBuf,
-}
 
 /// Clones share one connection. The tasks behind it run until the runtime ends.
 #[derive(Clone)]
@@ -38,29 +24,21 @@ pub struct Api {
 }
 
 impl Api {
-    /// Starts looking for a server and returns at once. Call it inside a tokio runtime.
-    pub fn start(options: ApiOptions) -> anyhow::Result<Self> {
-        Self::start_in(options, Places::of_this_node())
-    }
-
-    /// Like [`Self::start`], looking only in the given places.
-    pub fn start_in(options: ApiOptions, places: Places) -> anyhow::Result<Self> {
-        let account = Account::open(options.service_account_dir.clone())?;
+    /// Without a server, for the reason `why`.
+    pub(crate) fn unconnected(why: Problem) -> Self {
         let state = ApiState {
-            path: Err(discovery::searching()),
+            path: Err(why),
             server: None,
             addresses: BTreeSet::new(),
             warnings: vec![],
             failovers: 0,
         };
-        let api = Self {
+        Self {
             link: watch::Sender::new(None),
             state: watch::Sender::new(state),
             restored_at: watch::Sender::new(None),
             warnings: Arc::default(),
-        };
-        tokio::spawn(discovery::run(api.clone(), account, options, places));
-        Ok(api)
+        }
     }
 
     pub fn state(&self) -> watch::Receiver<ApiState> {
@@ -71,8 +49,16 @@ impl Api {
     pub(crate) async fn call(&self, request: Request) -> Result<Bytes, Failure> {
         let found = timeout(REQUEST_TIMEOUT, self.connected()).await;
         let (link, replaced) = found.map_err(|_| Failure::connection("no API server is reachable"))?;
+        let call = async {
+            let answer = link.call(request, REQUEST_TIMEOUT).await;
+            // Here, so that no caller can retry too soon.
+            if let Err(failure) = &answer {
+                tokio::time::sleep(failure.asked_wait()).await;
+            }
+            answer
+        };
         tokio::select! {
-            answer = link.call(request, REQUEST_TIMEOUT) => answer,
+            answer = call => answer,
             () = replaced => Err(Failure::connection("the API server in use was lost")),
         }
     }

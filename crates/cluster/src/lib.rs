@@ -15,12 +15,14 @@ mod publish;
 mod review;
 mod sandbox;
 mod watch;
+mod withdraw;
 
-pub use api::{Api, ApiOptions};
-pub use discovery::{Places, dialled_by_kubelet};
+pub use api::Api;
+pub use discovery::{ApiOptions, Places, dialled_by_kubelet};
 pub use leader::IpamProblems;
 pub use review::Review;
 pub use watch::Freshness;
+pub use withdraw::withdraw_condition;
 
 /// On a Node: the addresses at which peers reach it, separated by commas.
 pub const UNDERLAY_ANNOTATION: &str = "bootlace.io/underlay";

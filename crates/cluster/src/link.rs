@@ -27,6 +27,8 @@ const TLS_NAME: &str = "kubernetes.default.svc";
 const USER_AGENT: &str = concat!("bootlace/", env!("CARGO_PKG_VERSION"));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The API server itself asks for 32 s at most.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Larger than all watches' windows together: a slow reader of those must not starve the probe.
 const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
@@ -37,7 +39,7 @@ pub enum Failure {
     #[error("{0}")]
     Connection(String),
     #[error("{message} (HTTP {code})")]
-    Status { code: u16, message: String },
+    Status { code: u16, message: String, retry_after: Duration },
     #[error("the answer cannot be read: {0}")]
     Unreadable(#[from] serde_json::Error),
 }
@@ -55,15 +57,31 @@ impl Failure {
         matches!(self, Self::Status { code, .. } if *code == status.as_u16())
     }
 
-    /// Reads a Kubernetes `Status`. Any other body is left out.
-    pub fn from_status(http: StatusCode, body: &[u8]) -> Self {
+    /// What the server's `Retry-After` asks for, and up to half as much again, so that agents return one by one.
+    pub fn asked_wait(&self) -> Duration {
+        match self {
+            Self::Status { retry_after, .. } => retry_after.mul_f32(1.0 + fastrand::f32() / 2.0),
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Reads a Kubernetes `Status`. Any other body is left out. `retry_after` is the header's number of seconds.
+    pub fn from_status(http: StatusCode, retry_after: Option<u64>, body: &[u8]) -> Self {
         #[derive(Default, Deserialize)]
         struct Status {
             code: Option<u16>,
             message: Option<String>,
+            details: Option<Details>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Details {
+            retry_after_seconds: Option<u64>,
         }
         let status: Status = serde_json::from_slice(body).unwrap_or_default();
+        let seconds = retry_after.or(status.details.and_then(|details| details.retry_after_seconds));
         Self::Status {
+            retry_after: Duration::from_secs(seconds.unwrap_or(0)).min(LONGEST_RETRY_AFTER),
             code: status.code.unwrap_or(http.as_u16()),
             message: status.message.unwrap_or_else(|| http.canonical_reason().unwrap_or("refused").into()),
         }
@@ -223,7 +241,9 @@ impl Link {
         if status.is_success() {
             return Ok(response.into_body());
         }
-        Err(Failure::from_status(status, &response.into_body().collect().await?.to_bytes()))
+        let retry_after =
+            response.headers().get(header::RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+        Err(Failure::from_status(status, retry_after, &response.into_body().collect().await?.to_bytes()))
     }
 }
 

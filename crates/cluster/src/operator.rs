@@ -145,7 +145,7 @@ impl ClusterArgs {
     }
 }
 
-async fn load(
+pub(crate) async fn load(
     file: Result<Kubeconfig, kube::config::KubeconfigError>,
     context: Option<String>,
 ) -> anyhow::Result<Config> {

@@ -5,6 +5,7 @@
 
 use std::net::IpAddr;
 
+pub use bootlace_model::endpoints::Attachment;
 use bootlace_model::services::HostPort;
 use serde::{Deserialize, Serialize};
 
@@ -38,14 +39,6 @@ pub enum Request {
 }
 
 pub type Reply<T> = Result<T, Refusal>;
-
-/// A pod's interface, as the runtime names it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Attachment {
-    #[serde(rename = "containerID")]
-    pub container_id: String,
-    pub ifname: String,
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -4,6 +4,7 @@
 #![cfg(target_os = "linux")]
 
 pub mod bpf;
+pub mod layout;
 pub mod net;
 pub mod nft;
 pub mod prober;

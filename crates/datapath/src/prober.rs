@@ -7,28 +7,34 @@ use std::ops::RangeFrom;
 use std::time::Duration;
 
 use bootlace_model::net::Family;
-use bootlace_model::probes::{Probe, Transport, Way};
+use bootlace_model::probes::{ANSWER_TIME, Outcome, Probe, ProbePath, Transport};
 use etherparse::{IpHeaders, IpNumber, Ipv4Header, Ipv6Header, PacketBuilder};
 use socket2::{Domain, Socket, Type};
 
 use crate::bpf::Maps;
-use crate::bpf::layout::{PROBE_PORT, TUNNEL_PROBE_PORT};
+use crate::layout::{PROBE_PORT, TUNNEL_PROBE_PORT};
 
 const HOPS: u8 = 64;
 const WINDOW: u16 = 1024;
-/// Each probe goes to another, so that a firewall judges it afresh. Nothing listens on these as a rule.
+/// Each probe goes to another, so that a firewall evaluates it afresh. Nothing listens on these as a rule.
 const PORTS: RangeFrom<u16> = 61_000..;
 /// How long a late answer still counts.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LATEST_ANSWER: Duration = Duration::from_secs(2);
 
-pub struct Prober {
+pub struct Prober<T> {
     /// A family is missing if the kernel lacks it.
     sockets: Vec<(Family, Socket)>,
-    /// By token, each with the time that it was sent.
-    unanswered: HashMap<u32, (Probe, Duration)>,
+    /// By token.
+    unanswered: HashMap<u32, Pending<T>>,
 }
 
-impl Prober {
+struct Pending<T> {
+    tag: T,
+    sent_at: Duration,
+    is_reported: bool,
+}
+
+impl<T: Clone> Prober<T> {
     pub fn open() -> io::Result<Self> {
         let mut sockets = Vec::new();
         for (family, domain) in [(Family::V4, Domain::IPV4), (Family::V6, Domain::IPV6)] {
@@ -41,32 +47,43 @@ impl Prober {
         Ok(Self { sockets, unanswered: HashMap::new() })
     }
 
-    /// A probe that cannot be sent is as good as lost.
-    pub fn send(&mut self, maps: &Maps, probe: Probe, now: Duration) {
+    /// A probe that cannot be sent is as good as lost. Its outcomes come with `tag`.
+    pub fn send(&mut self, maps: &Maps, probe: Probe, tag: T, now: Duration) {
         let token = fastrand::u32(..);
         let socket = self.sockets.iter().find(|(family, _)| family.has(probe.destination));
-        let routed_as = if let Way::Native(address) = probe.way { address } else { probe.destination };
+        let routed_as = if let ProbePath::Native(address) = probe.path { address } else { probe.destination };
+        self.unanswered.insert(token, Pending { tag, sent_at: now, is_reported: false });
         if let (Some((_, socket)), Some(packet)) = (socket, encode(&probe, token))
             && maps.probes.set(&token, &0).is_ok()
         {
-            self.unanswered.insert(token, (probe, now));
             let _ = socket.send_to(&packet, &SocketAddr::new(routed_as, 0).into());
         }
     }
 
-    /// The probes that were answered since the last call.
-    pub fn take_answered(&mut self, maps: &Maps, now: Duration) -> Vec<Probe> {
-        let mut answered = Vec::new();
-        self.unanswered.retain(|token, (probe, sent_at)| {
+    /// When the oldest probe without an outcome counts as lost. `None` if no answer is awaited at all.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        let wait = |pending: &Pending<T>| if pending.is_reported { LATEST_ANSWER } else { ANSWER_TIME };
+        self.unanswered.values().map(|pending| pending.sent_at + wait(pending)).min()
+    }
+
+    /// What has become known since the last call.
+    pub fn take_outcomes(&mut self, maps: &Maps, now: Duration) -> Vec<(T, Outcome)> {
+        let mut outcomes = Vec::new();
+        self.unanswered.retain(|token, pending| {
+            let age = now.saturating_sub(pending.sent_at);
             let is_answered = maps.probes.get(token).is_some_and(|answered| answered != 0);
-            answered.extend(is_answered.then_some(*probe));
-            let is_over = is_answered || now.saturating_sub(*sent_at) > PATIENCE;
+            if is_answered {
+                outcomes.push((pending.tag.clone(), Outcome::Answered));
+            } else if age >= ANSWER_TIME && !std::mem::replace(&mut pending.is_reported, true) {
+                outcomes.push((pending.tag.clone(), Outcome::Lost));
+            }
+            let is_over = is_answered || age >= LATEST_ANSWER;
             if is_over {
                 maps.probes.remove(token);
             }
             !is_over
         });
-        answered
+        outcomes
     }
 }
 
@@ -89,7 +106,7 @@ fn encode(probe: &Probe, token: u32) -> Option<Vec<u8>> {
     let mut payload = token.to_ne_bytes().to_vec();
     payload.resize(room.max(payload.len()), 0);
 
-    let port = if probe.way == Way::Tunnel { TUNNEL_PROBE_PORT } else { PROBE_PORT } as u16;
+    let port = if probe.path == ProbePath::Tunnel { TUNNEL_PROBE_PORT } else { PROBE_PORT } as u16;
     let (ip, mut packet) = (PacketBuilder::ip(headers), Vec::new());
     match probe.transport {
         Transport::Icmp if probe.source.is_ipv4() => {

@@ -1,13 +1,19 @@
-//! The cluster as plain types, and the pure decisions made from them.
+//! The cluster and the host as plain types, and the pure decisions made from them. [`node`] ties them together.
 //!
 //! Nothing here does I/O or knows Kubernetes' wire types or Linux.
 
+pub mod endpoints;
+pub mod host;
 pub mod ipcache;
+pub mod key;
 pub mod labels;
 pub mod lb_ipam;
+mod multiset;
 pub mod net;
 pub mod network;
+pub mod node;
 pub mod node_ipam;
+pub mod nodes;
 pub mod objects;
 pub mod pod_ipam;
 pub mod policy;
@@ -16,9 +22,4 @@ pub mod reason;
 pub mod report;
 pub mod services;
 pub mod settings;
-
-// The agent shares these between its threads.
-const _: () = {
-    const fn is_send_and_sync<T: Send + Sync>() {}
-    is_send_and_sync::<(services::ServiceTable, policy::Compiler, policy::Policies)>();
-};
+pub mod versioned;

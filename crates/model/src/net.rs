@@ -1,6 +1,5 @@
 //! Address families, protocols and ranges.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -115,31 +114,16 @@ pub fn overlap(a: &IpNet, b: &IpNet) -> bool {
     a.contains(b) || b.contains(a)
 }
 
-/// Ranges, to be searched for those around or inside another.
-#[derive(Default)]
-pub struct RangeSet(BTreeSet<IpNet>);
-
-impl RangeSet {
-    pub fn insert(&mut self, range: IpNet) {
-        self.0.insert(range);
-    }
-
-    pub fn covers(&self, range: &IpNet) -> bool {
-        self.around(range).is_some()
-    }
-
-    pub fn overlapping(&self, range: &IpNet) -> Option<IpNet> {
-        self.around(range).or(self.0.range(range..).next().filter(|inner| range.contains(*inner)).copied())
-    }
-
-    fn around(&self, range: &IpNet) -> Option<IpNet> {
-        std::iter::successors(Some(*range), IpNet::supernet).find(|outer| self.0.contains(outer))
-    }
+/// `range` and each one around it, the narrowest first.
+pub fn supernets(range: IpNet) -> impl Iterator<Item = IpNet> {
+    std::iter::successors(Some(range), IpNet::supernet)
 }
 
-impl FromIterator<IpNet> for RangeSet {
-    fn from_iter<I: IntoIterator<Item = IpNet>>(ranges: I) -> Self {
-        Self(ranges.into_iter().collect())
+/// The address of its pod CIDR that a node keeps for itself: the first.
+pub fn gateway_ip(cidr: &IpNet) -> IpAddr {
+    match cidr.network() {
+        IpAddr::V4(network) => Ipv4Addr::from_bits(network.to_bits() | 1).into(),
+        IpAddr::V6(network) => Ipv6Addr::from_bits(network.to_bits() | 1).into(),
     }
 }
 

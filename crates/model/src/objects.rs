@@ -14,9 +14,9 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use self::network_policy::Policy;
+use crate::key::PublicKey;
 use crate::labels::Labels;
 use crate::net::{Family, Protocol};
-use crate::network::PublicKey;
 
 /// An object's name. The namespace is empty for cluster-scoped kinds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -43,7 +43,7 @@ impl fmt::Display for Name {
 /// Parts of an object that could not be read and were left out, one sentence each.
 pub type Flaws = Vec<String>;
 
-/// News of one kind of object.
+/// A watch event for one kind of object.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change<T> {
     Applied(Name, T),
@@ -85,7 +85,9 @@ pub enum Update {
     KubeadmConfig(Change<Vec<IpNet>>),
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// The agent's checkpoint stores it, so new fields need defaults.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct Node {
     pub uid: Box<str>,
     /// In RFC 3339 and UTC, so that text order is time order.
@@ -100,9 +102,12 @@ pub struct Node {
     pub zone: Option<Box<str>>,
     /// What the node's agent has published.
     pub claim: NodeClaim,
+    #[serde(skip)]
     pub kubelet: KubeletStatus,
     /// The `NetworkUnavailable` condition, if the node has one.
+    #[serde(skip)]
     pub network_unavailable: Option<NetworkUnavailable>,
+    #[serde(skip)]
     pub flaws: Flaws,
 }
 
@@ -124,7 +129,8 @@ impl Node {
 }
 
 /// What an agent tells its peers, through annotations on its Node.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct NodeClaim {
     /// Where peers reach the node: one address a family at most, the preferred one first.
     pub underlay: Vec<IpAddr>,
@@ -139,6 +145,11 @@ pub struct NodeClaim {
 }
 
 impl NodeClaim {
+    /// The underlay address in the family of `like`.
+    pub fn underlay_like(&self, like: IpAddr) -> Option<IpAddr> {
+        self.underlay.iter().copied().find(|address| Family::of(like).has(*address))
+    }
+
     pub fn refuses_cleartext(&self) -> bool {
         self.key.is_some() && !self.wireguard_is_optional
     }
@@ -160,6 +171,15 @@ pub enum KubeletStatus {
 pub struct NetworkUnavailable {
     pub unavailable: bool,
     pub reason: Box<str>,
+}
+
+impl NetworkUnavailable {
+    /// The reasons that Bootlace gives, for `False` and for `True`.
+    pub const OWN_REASONS: [&str; 2] = ["BootlaceIsUp", "BootlaceIsDown"];
+
+    pub fn own(unavailable: bool) -> Self {
+        Self { unavailable, reason: Self::OWN_REASONS[usize::from(unavailable)].into() }
+    }
 }
 
 /// A pod with a network of its own. Those on the host's network, and those that have finished, count as deleted.

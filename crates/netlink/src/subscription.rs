@@ -2,7 +2,7 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use netlink_packet_core::{NetlinkBuffer, NetlinkDeserializable, NetlinkMessage, NetlinkPayload};
 use netlink_sys::Socket;
@@ -56,6 +56,12 @@ impl<M: NetlinkDeserializable> Subscription<M> {
                 }
             }
         }
+    }
+}
+
+impl<M> AsFd for Subscription<M> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the agent puts on the host, and what it says when the runtime does not use it.
 
 use anyhow::Result;
-use bootlace_lab::{Spec, Transport};
+use bootlace_lab::{Api, Pod, Spec, Transport, wait_for};
 use serde_json::json;
 
 use crate::support::*;
@@ -22,8 +22,23 @@ fn other_cni_directories_and_a_config_that_wins_are_named_and_can_be_set_right()
         await_failing_status(|| lab.bootlace(), &[], &["kubelet", "/etc/cni/net.d", "cni.confPath"])?;
         assert!(lab.ensure_nodes_ready().is_err());
 
+        // The runtime has another CNI's config, so the kubelet is content.
         node.write(&foreign, &config)?;
+        wait_for("the node to be Ready", || lab.ensure_nodes_ready())?;
+        let [stray] = lab.servers_on("stray", [1])?;
+        await_failing_status(|| lab.bootlace(), &[], &["stray-0", "another CNI", "cni.confPath"])?;
+        stray.delete()?;
+
+        // It reads our config, and looks for the plugin elsewhere.
+        lab.upgrade(&json!({"cni": {"confPath": CONF, "exclusive": true}}))?;
+        lab.await_healthy()?;
+        let stuck = lab.api()?.apply(&Pod::manifest("stuck", "stuck", 1))?;
+        await_failing_status(|| lab.bootlace(), &[], &["default/stuck", "/opt/cni/bin", "cni.binPath"])?;
+        lab.api()?.delete(&Api::path_of(&stuck)?)?;
+
         lab.upgrade(&json!({"cni": {"confPath": CONF, "binPath": BIN}}))?;
+        wait_for("the new agent", || node.sh(&format!("ls {BIN}/bootlace")))?;
+        node.sh(&format!("mv {foreign}?* {foreign}"))?;
         await_failing_status(|| lab.bootlace(), &[], &["00-other.conflist", "cni.exclusive"])?;
         assert_eq!(node.read(&foreign)?, config);
 

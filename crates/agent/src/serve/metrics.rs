@@ -1,64 +1,18 @@
 //! The agent's metrics. Every label takes its values from a fixed list.
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::sync::atomic::AtomicU64;
-use std::time::{Duration, Instant};
 
-use bootlace_datapath::bpf::Usage;
 use bootlace_model::report::Report;
 use bootlace_model::{net, pod_ipam};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
-use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use crate::figures::Figures;
+
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
-
-/// What changes too often to belong in the report.
-#[derive(Clone, Debug, Default)]
-pub struct Figures {
-    /// On the boot-time clock.
-    pub taken_at: Duration,
-    pub api_failovers: u64,
-    pub maps: Vec<Usage>,
-    pub drops: Vec<(&'static str, u64)>,
-    pub audited: u64,
-    /// By reason, including those that the report has no room for.
-    pub problems: BTreeMap<String, u32>,
-    /// Those that pods hold.
-    pub addresses: Vec<IpAddr>,
-    pub programming: Programming,
-}
-
-/// Times each change of the cluster from its arrival until the datapath holds it.
-#[derive(Clone, Debug)]
-pub struct Programming {
-    arrivals: Vec<Instant>,
-    seconds: Histogram,
-}
-
-impl Default for Programming {
-    fn default() -> Self {
-        let buckets = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
-        Self { arrivals: Vec::new(), seconds: Histogram::new(buckets) }
-    }
-}
-
-impl Programming {
-    pub fn begin(&mut self, arrived: Instant) {
-        self.arrivals.push(arrived);
-    }
-
-    /// Before the first full sync nothing is `written`, and that wait is a start-up stage's to report.
-    pub fn end(&mut self, written: bool) {
-        for arrived in self.arrivals.drain(..).filter(|_| written) {
-            self.seconds.observe(arrived.elapsed().as_secs_f64());
-        }
-    }
-}
 
 type Label = [(&'static str, String); 1];
 
@@ -96,16 +50,16 @@ pub fn encode(report: &Report, figures: &Figures) -> String {
         figures.programming.seconds.clone(),
     );
 
-    // An IPv6 block is too large for an integer gauge.
+    // An IPv6 CIDR is too large for an integer gauge.
     let (used, capacity) = <(Family<Label, Gauge>, Family<Label, Gauge<f64, AtomicU64>>)>::default();
-    for block in &report.pod_cidrs {
-        let family = [("family", net::Family::of(block.addr()).to_string())];
-        let inside = figures.addresses.iter().filter(|address| block.contains(*address));
+    for cidr in &report.pod_cidrs {
+        let family = [("family", net::Family::of(cidr.addr()).to_string())];
+        let inside = figures.addresses.iter().filter(|address| cidr.contains(*address));
         used.get_or_create(&family).inc_by(inside.count() as i64);
-        capacity.get_or_create(&family).inc_by(pod_ipam::capacity(block) as f64);
+        capacity.get_or_create(&family).inc_by(pod_ipam::capacity(cidr) as f64);
     }
-    registry.register("pod_addresses", "Addresses of the node's block that pods hold", used);
-    registry.register("pod_addresses_capacity", "Addresses that the node's block has for pods", capacity);
+    registry.register("pod_addresses", "Addresses of the node's pod CIDR that pods hold", used);
+    registry.register("pod_addresses_capacity", "Addresses that the node's pod CIDR has for pods", capacity);
 
     let maps = || figures.maps.iter();
     registry.register(
@@ -141,7 +95,10 @@ mod tests {
     use std::collections::BTreeSet;
     use std::io::{Seek, Write};
     use std::process::Command;
+    use std::time::{Duration, Instant};
 
+    use bootlace_datapath::bpf::Usage;
+    use bootlace_model::reason::Reason;
     use bootlace_model::report::{Stage, StageReport};
 
     use super::*;
@@ -160,7 +117,7 @@ mod tests {
             audited: 5,
             maps: vec![Usage { map: "flows", entries: 6, capacity: 8 }],
             drops: vec![("no_backend", 3)],
-            problems: [("MapFull".into(), 1)].into(),
+            problems: [(Reason::MapFull, 1)].into(),
             addresses: ["10.42.0.2", "10.42.0.3", "10.99.0.2", "fd00::2"]
                 .map(|ip| ip.parse().unwrap())
                 .into(),

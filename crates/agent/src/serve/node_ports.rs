@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::sync::Arc;
 use std::time::Duration;
 
+use bootlace_model::node::Event;
 use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::services::HealthCheck;
@@ -12,27 +14,25 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
 use super::http::{Page, listen, respond, serve};
-use crate::event::{Event, Events};
-
-pub type HealthChecks = BTreeMap<u16, HealthCheck>;
+use crate::shared::{HealthChecks, Shared};
 
 /// kube-proxy holds these ports for as long as it runs.
 const RETRY: Duration = Duration::from_secs(2);
 
-pub fn start(mut checks: watch::Receiver<HealthChecks>, events: Events) {
-    tokio::spawn(async move {
-        let (mut servers, mut reported) = (BTreeMap::new(), Vec::new());
-        loop {
-            let problems = adjust(&mut servers, &checks);
-            if problems != reported {
-                reported.clone_from(&problems);
-                let _ = events.send(Event::PortProblems(problems)).await;
-            }
-            if let Ok(Err(_reconciler_gone)) = tokio::time::timeout(RETRY, checks.changed()).await {
-                return;
-            }
+pub async fn run(shared: Arc<Shared>) {
+    let (mut checks, mut servers, mut reported) =
+        (shared.health_checks.subscribe(), BTreeMap::new(), Vec::new());
+    loop {
+        let problems = adjust(&mut servers, &checks);
+        if problems != reported {
+            reported.clone_from(&problems);
+            shared.tell(Event::Problems("node-ports", problems)).await;
         }
-    });
+        tokio::select! {
+            _ = checks.changed() => {}
+            () = tokio::time::sleep(RETRY), if !reported.is_empty() => {}
+        }
+    }
 }
 
 fn adjust(servers: &mut BTreeMap<u16, AbortHandle>, checks: &watch::Receiver<HealthChecks>) -> Vec<Problem> {

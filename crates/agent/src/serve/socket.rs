@@ -1,80 +1,57 @@
 //! The agent's end of the socket on which the CNI plugin and `status --local` ask.
 
-use std::fs::{self, Permissions};
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use bootlace_cni::protocol::{Envelope, MAX_REQUEST, Refusal, Reply, Request, SOCKET, VERSION};
-use bootlace_datapath::net::Network;
+use bootlace_cni::protocol::{Envelope, MAX_REQUEST, Refusal, Request, VERSION};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use serde_json::{Value, json};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::mpsc;
 
-use crate::event::{Call, Event, Events};
-use crate::publish::News;
-use crate::{files, leases};
+use crate::cni;
+use crate::shared::Shared;
 
 const PATIENCE: Duration = Duration::from_secs(5);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-pub fn start(events: Events, news: watch::Receiver<News>) -> anyhow::Result<()> {
-    files::remove(Path::new(SOCKET))?;
-    let listener = UnixListener::bind(SOCKET).with_context(|| format!("listening on {SOCKET}"))?;
-    fs::set_permissions(SOCKET, Permissions::from_mode(files::PRIVATE))?;
-    tokio::spawn(async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(converse(stream, events.clone(), news.clone()))),
-                Err(_) => tokio::time::sleep(PATIENCE / 50).await,
-            }
-        }
-    });
-    Ok(())
+/// Each of `listeners` replaces the one before, whose file was deleted.
+pub async fn run(
+    mut listeners: mpsc::UnboundedReceiver<std::os::unix::net::UnixListener>,
+    shared: Arc<Shared>,
+) {
+    let mut next = listeners.recv().await;
+    while let Some(Ok(listener)) = next.map(UnixListener::from_std) {
+        next = tokio::select! {
+            next = listeners.recv() => next,
+            () = accept(listener, &shared) => None,
+        };
+    }
 }
 
-async fn converse(mut stream: UnixStream, events: Events, news: watch::Receiver<News>) {
+async fn accept(listener: UnixListener, shared: &Arc<Shared>) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(converse(stream, shared.clone()))),
+            Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+        }
+    }
+}
+
+async fn converse(mut stream: UnixStream, shared: Arc<Shared>) {
     let reply = match tokio::time::timeout(PATIENCE, read_request(&stream)).await {
-        Ok(Ok((request, netns))) => answer(request, netns, &events, &news).await,
+        Ok(Ok((request, netns))) => tokio::task::spawn_blocking(move || cni::answer(request, netns, &shared))
+            .await
+            .unwrap_or_else(|error| Err(Refusal::for_now(error.to_string()))),
         Ok(Err(error)) => Err(Refusal::for_good(format!("{error:#}"))),
         Err(_) => return,
     };
     // A plugin that has given up is followed by a DEL.
     let _ = stream.write_all(format!("{}\n", json!(reply)).as_bytes()).await;
-}
-
-async fn answer(
-    request: Request,
-    netns: Option<OwnedFd>,
-    events: &Events,
-    news: &watch::Receiver<News>,
-) -> Reply<Value> {
-    let netns = || netns.ok_or_else(|| Refusal::for_good("the request came without a network namespace"));
-    let call = match request {
-        Request::Status => return Ok(json!(news.borrow().report)),
-        Request::Add(pod) => Call::Add(pod, netns()?),
-        Request::Check(attachment) => Call::Check(attachment, netns()?),
-        Request::Gc { keep } => Call::Keep(keep),
-        Request::Ready => Call::Ready,
-        Request::Del(attachment) => {
-            delete_veth(leases::device_of(&attachment))
-                .await
-                .map_err(|error| Refusal::for_good(format!("{error:#}")))?;
-            Call::Release(attachment)
-        }
-    };
-    let (reply, replied) = oneshot::channel();
-    let _ = events.send(Event::Call(call, reply)).await;
-    replied.await.unwrap_or_else(|_| Err(Refusal::for_now("the agent is stopping"))).map(|pod| json!(pod))
-}
-
-/// The kernel takes tens of milliseconds, which the reconciler cannot spare.
-async fn delete_veth(name: String) -> anyhow::Result<()> {
-    tokio::task::spawn_blocking(move || Network::open()?.delete_device(&name)).await?
 }
 
 async fn read_request(stream: &UnixStream) -> anyhow::Result<(Request, Option<OwnedFd>)> {

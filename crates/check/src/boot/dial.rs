@@ -4,7 +4,8 @@ use super::graph::{Cause, Need, Step};
 use super::{Boot, Class};
 use crate::finding::{Finding, Kind, Severity};
 use crate::net::Endpoint;
-use crate::plan::{App, Cni, Platform, Role, Runs};
+use crate::plan::{App, Cni, Role, Runs};
+use crate::platform::Platform;
 use crate::version::{Product, v};
 
 impl Boot<'_> {

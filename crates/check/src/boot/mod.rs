@@ -9,7 +9,8 @@ mod schedule;
 mod vip;
 
 use crate::finding::{Finding, Kind, some_of};
-use crate::plan::{App, Cni, Install, Node, Plan, Platform, Role};
+use crate::plan::{App, Cni, Install, Node, Plan, Role};
+use crate::platform::Platform;
 use crate::setting::Setting;
 use crate::taint::{self, Placement, Taint};
 use crate::value::Origin;

@@ -5,7 +5,8 @@ use super::graph::{Cause, Graph, Need, Step};
 use super::schedule::Workload;
 use crate::finding::{Finding, Kind, Severity};
 use crate::net::Endpoint;
-use crate::plan::{Platform, Runs, Vip, VipApi};
+use crate::plan::{Runs, Vip, VipApi};
+use crate::platform::Platform;
 use crate::version::{Product, v};
 
 impl Boot<'_> {

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use super::{Draft, addons, of_kind};
-use crate::plan::{Node, Plan, Platform, Role};
+use crate::plan::{Node, Plan, Role};
+use crate::platform::Platform;
 use crate::setting::{Lookup, Setting};
 use crate::taint::{self, Taint};
 use crate::value::{Origin, Value};

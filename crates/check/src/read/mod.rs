@@ -15,7 +15,8 @@ pub mod workload;
 use std::rc::Rc;
 
 use crate::assume::Assumed;
-use crate::plan::{Network, Plan, Platform};
+use crate::plan::{Network, Plan};
+use crate::platform::Platform;
 use crate::setting::Setting;
 use crate::value::{Origin, Value};
 use crate::world::World;

@@ -1,8 +1,8 @@
 //! Ranges drawn side by side on one scale.
 
-use super::redact::clean;
 use crate::finding::Region;
 use crate::net;
+use crate::redact::clean;
 
 const COLUMNS: u128 = 32;
 

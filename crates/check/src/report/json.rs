@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::redact::clean;
 use super::{Report, is_fixable};
 use crate::finding::Finding;
+use crate::redact::clean;
 
 pub fn render(report: &Report) -> Value {
     json!({

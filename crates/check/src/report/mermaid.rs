@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::redact::clean;
 use crate::boot::graph::{Graph, Step};
+use crate::redact::clean;
 
 fn label(text: &str) -> String {
     let escape = |c: char| {

@@ -3,7 +3,6 @@
 mod address_map;
 mod json;
 pub(crate) mod mermaid;
-pub(crate) mod redact;
 mod sarif;
 mod text;
 

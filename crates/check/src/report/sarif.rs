@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::Report;
-use super::redact::clean;
 use crate::finding::{Finding, Kind, Label};
+use crate::redact::clean;
 
 pub fn render(report: &Report) -> Value {
     let rule = |kind: &Kind| json!({ "id": kind.id(), "shortDescription": { "text": kind.summary() }, "help": { "text": kind.explanation() } });

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Origin, Patch, Renderer, Snippet};
 
-use super::redact::{clean, clean_source};
 use super::{Report, address_map, is_fixable};
 use crate::finding::{Finding, Kind, Link, Severity, count};
 use crate::fix;
+use crate::redact::{clean, clean_source};
 use crate::source::{Source, Span};
 
 /// Prose is wrapped to this many columns.

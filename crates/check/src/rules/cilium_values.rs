@@ -1,12 +1,13 @@
 //! `invalid-value` and `ignored-setting`: values that this version of Cilium, or Bootlace, refuses or passes over.
 
+use crate::edit::Edit;
+use crate::edit::Place;
 use crate::finding::{Finding, Kind, Severity, quoted};
-use crate::fix::Edit;
 use crate::plan::{App, Cni, Plan};
 use crate::read::cilium::ignores_tunnel;
 use crate::read::release::TELLING_VALUES;
 use crate::schema;
-use crate::setting::{Lookup, Place, Setting};
+use crate::setting::{Lookup, Setting};
 use crate::value::{Data, Origin};
 use crate::version::v;
 use crate::world::World;

@@ -1,7 +1,8 @@
 //! `cni-conflict`: two CNIs are installed, and neither is chained to the other.
 
 use crate::finding::{Finding, Kind, Severity};
-use crate::plan::{App, Cni, Install, Plan, Platform};
+use crate::plan::{App, Cni, Install, Plan};
+use crate::platform::Platform;
 use crate::world::World;
 
 pub fn check(world: &World, plan: &Plan) {

@@ -1,7 +1,8 @@
 //! `cni-config-missing`: nothing writes a CNI config, so nodes never become Ready.
 
 use crate::finding::{Finding, Kind};
-use crate::plan::{App, Plan, Platform};
+use crate::plan::{App, Plan};
+use crate::platform::Platform;
 use crate::world::World;
 
 const NOT_READY: &str =

@@ -3,7 +3,8 @@
 use super::layout::{self, Pool};
 use crate::finding::{Finding, Kind, Severity, count};
 use crate::net;
-use crate::plan::{App, Plan, Platform};
+use crate::plan::{App, Plan};
+use crate::platform::Platform;
 use crate::version::{Product, v};
 use crate::world::World;
 

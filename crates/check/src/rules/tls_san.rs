@@ -2,7 +2,8 @@
 
 use crate::finding::{Finding, Kind, Severity, some_of};
 use crate::net::Endpoint;
-use crate::plan::{Node, Plan, Platform, Runs};
+use crate::plan::{Node, Plan, Runs};
+use crate::platform::Platform;
 use crate::setting::Setting;
 use crate::value::Value;
 use crate::world::World;

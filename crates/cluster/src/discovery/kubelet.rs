@@ -17,12 +17,17 @@ const KNOWN_KUBECONFIGS: [&str; 6] = [
 ];
 const LARGEST_FILE: u64 = 1 << 20;
 
-/// The `server` of each kubeconfig found, those of running kubelets first. Nothing else in them is used.
+/// The `server` of each kubeconfig found. An agent uses nothing else in them.
 pub fn servers(root: &Path) -> Vec<String> {
+    kubeconfigs(root).iter().filter_map(|path| server_in(&read(path)?)).collect()
+}
+
+/// Those of running kubelets come first.
+pub fn kubeconfigs(root: &Path) -> Vec<PathBuf> {
     let mut paths = of_running_kubelets(root);
     paths.extend(KNOWN_KUBECONFIGS.map(PathBuf::from));
     let under_root = |path: &PathBuf| root.join(path.strip_prefix("/").unwrap_or(path));
-    paths.iter().filter_map(|path| server_in(&read(&under_root(path))?)).collect()
+    paths.iter().map(under_root).filter(|path| path.is_file()).collect()
 }
 
 fn of_running_kubelets(root: &Path) -> Vec<PathBuf> {

@@ -1,12 +1,13 @@
 //! Finds an API server, keeps it while it works, and finds another when it does not.
 
 mod candidates;
-mod kubelet;
+pub mod kubelet;
 mod race;
 mod saved;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ use self::candidates::{Candidate, Hint, Source};
 pub use self::candidates::{Places, dialled_by_kubelet};
 use self::race::Found;
 use crate::account::Account;
-use crate::api::{Api, ApiOptions};
+use crate::api::Api;
 use crate::link::{Failure, Link, Request};
 use crate::watch::{self as watches, Collection};
 
@@ -38,7 +39,33 @@ const RESOLVE_INTERVAL: Duration = Duration::from_secs(60);
 /// Keeps a server that accepts and then drops every connection from causing a busy loop.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 
-pub fn searching() -> Problem {
+#[derive(Clone, Debug)]
+pub struct ApiOptions {
+    /// `k8sServiceHost`; empty if unset.
+    pub hint_host: String,
+    pub hint_port: Option<u16>,
+    /// Holds `token` and `ca.crt`.
+    pub service_account_dir: PathBuf,
+    /// Where the servers' addresses are saved for the next run.
+    pub state_dir: PathBuf,
+}
+
+impl Api {
+    /// Starts looking for a server and returns at once. Call it inside a tokio runtime.
+    pub fn start(options: ApiOptions) -> anyhow::Result<Self> {
+        Self::start_in(options, Places::of_this_node())
+    }
+
+    /// Like [`Self::start`], looking only in the given places.
+    pub fn start_in(options: ApiOptions, places: Places) -> anyhow::Result<Self> {
+        let (account, api) =
+            (Account::open(options.service_account_dir.clone())?, Self::unconnected(searching()));
+        tokio::spawn(run(api.clone(), account, options, places));
+        Ok(api)
+    }
+}
+
+fn searching() -> Problem {
     Problem::new(Reason::ApiSearching, "the search for an API server has only begun", "wait a few seconds")
 }
 
@@ -57,7 +84,7 @@ struct Endpoints {
     source: Source,
 }
 
-pub async fn run(api: Api, account: Account, options: ApiOptions, places: Places) {
+async fn run(api: Api, account: Account, options: ApiOptions, places: Places) {
     let saved = Endpoints { addresses: saved::load(&options.state_dir), source: Source::Saved };
     let discovery = Discovery {
         hint: Hint::new(&options.hint_host, options.hint_port, places.cluster_ip),

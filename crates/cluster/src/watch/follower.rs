@@ -89,7 +89,7 @@ impl<T, U> Follower<T, U> {
             let began = Instant::now();
             let outcome = self.list_and_watch(link).await;
             let has_worked = began.elapsed() > if outcome.is_ok() { STEADY } else { SLOWEST_REFUSAL };
-            match outcome {
+            match &outcome {
                 Ok(()) | Err(Failure::Connection(_)) => {}
                 Err(failure) if failure.is(StatusCode::GONE) || failure.is(StatusCode::NOT_FOUND) => {
                     self.position = None;
@@ -101,7 +101,7 @@ impl<T, U> Follower<T, U> {
                 Err(failure)
                     if on_refusal == OnRefusal::WarnAndClear && failure.is(StatusCode::FORBIDDEN) =>
                 {
-                    self.warn(Some(self.problem(&failure)));
+                    self.warn(Some(self.problem(failure)));
                     // Not at the first refusal: rights that were just granted take a moment to apply.
                     if pause == LONGEST_RETRY {
                         self.position = None;
@@ -110,8 +110,9 @@ impl<T, U> Follower<T, U> {
                 }
                 // A server that is starting refuses for a moment, which is worth no warning.
                 Err(failure) if pause < LONGEST_RETRY && !failure.is(StatusCode::FORBIDDEN) => {}
-                Err(failure) => self.warn(Some(self.problem(&failure))),
+                Err(failure) => self.warn(Some(self.problem(failure))),
             }
+            sleep(outcome.err().as_ref().map(Failure::asked_wait).unwrap_or_default()).await;
             pause = if has_worked { FIRST_RETRY } else { LONGEST_RETRY.min(pause * 2) };
             sleep_until(began + pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
         }
@@ -126,7 +127,10 @@ impl<T, U> Follower<T, U> {
                     return Ok(());
                 }
                 // Changes must go on arriving while a busy server refuses lists.
-                Err(_) if self.position.is_some() => (self.had_a_break, self.next_list) = (true, None),
+                Err(failure) if self.position.is_some() => match failure.asked_wait() {
+                    Duration::ZERO => (self.had_a_break, self.next_list) = (true, None),
+                    wait => (self.had_a_break, self.next_list) = (false, Some(Instant::now() + wait)),
+                },
                 Err(failure) => return Err(failure),
             }
         }
@@ -221,6 +225,7 @@ impl<T, U> Follower<T, U> {
             self.position = None;
             return Err(Failure::from_status(
                 StatusCode::INTERNAL_SERVER_ERROR,
+                None,
                 event.object.get().as_bytes(),
             ));
         }

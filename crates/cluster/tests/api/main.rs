@@ -5,4 +5,5 @@ mod control_plane;
 mod discovery;
 mod load_balancers;
 mod monitoring;
+mod overload;
 mod rights;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bootlace_cluster::{
     Api, Freshness, KEY_ANNOTATION, POD_CIDRS_ANNOTATION, REPORT_ANNOTATION, UNDERLAY_ANNOTATION,
 };
-use bootlace_model::network::PublicKey;
+use bootlace_model::key::PublicKey;
 use bootlace_model::objects::{Name, NetworkUnavailable, NodeClaim, Update};
 use bootlace_model::reason::Reason;
 use bootlace_model::report::{Problem, Report, Subject};

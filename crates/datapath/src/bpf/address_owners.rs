@@ -10,8 +10,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::layout::*;
 use super::maps::Maps;
+use crate::layout::*;
 
 impl Maps {
     /// `owner_of` identifies the Pod at an address, and `changed` lists the addresses whose owner may differ since

@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use std::io;
 use std::net::IpAddr;
 
-use super::layout::*;
 use super::maps::{Maps, Usage};
 use super::table::Table;
+use crate::layout::*;
 
 /// In seconds: the idle timeout of a connection while the table is crowded. It is kube-proxy's default.
 const CROWDED_TIMEOUT: u32 = 24 * 3600;

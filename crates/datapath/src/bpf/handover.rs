@@ -5,11 +5,11 @@ use std::path::Path;
 use anyhow::Context;
 use bootlace_model::settings::Settings;
 
-use super::layout::{affinity, affinity_key, ct_entry, tuple};
 use super::maps::Maps;
 use super::programs::Programs;
 use super::sys::{RawMap, Write};
 use super::table::Plain;
+use crate::layout::{affinity, affinity_key, ct_entry, tuple};
 
 impl Maps {
     /// `switch` attaches the programs that it is given, or with `None` this agent's own. If the conntrack map is
@@ -47,7 +47,7 @@ impl Maps {
     }
 
     fn inherit_evictable<K: Plain, V: Plain>(&self, name: &str) -> anyhow::Result<()> {
-        let current = RawMap::open(&self.path(name)?)?;
+        let current = self.raw(name)?;
         self.predecessors(name)?.iter().try_for_each(|table| {
             read(table, |key: K, value: V| {
                 // An LRU map evicts, so this fails only if the key exists already.

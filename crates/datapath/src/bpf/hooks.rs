@@ -3,16 +3,17 @@
 //! Links are pinned at paths that no release changes. Pods' veths, and all devices on kernels without tcx, get
 //! a clsact filter, which likewise has one fixed priority and handle.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use aya::programs::tc::{NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle, qdisc_add_clsact};
 use aya::programs::{Link, TcAttachType};
-use bootlace_model::network::Device;
+use bootlace_model::host::Device;
+use bootlace_netlink::tolerate;
 
 use super::mounts::cgroup_root;
 use super::programs::Programs;
@@ -73,6 +74,8 @@ pub struct Hooks {
     programs: Programs,
     links: PathBuf,
     has_tcx: bool,
+    /// By the names of their pins. A link that is held open stays attached when its pin is deleted.
+    held: BTreeMap<String, OwnedFd>,
 }
 
 impl Hooks {
@@ -82,7 +85,7 @@ impl Hooks {
         // No device has index 0. A kernel with tcx says that; one without rejects the attach type.
         let probe = sys::create_link(programs.fd("from_pod")?, 0, TCX_INGRESS, 0);
         let has_tcx = probe.is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV));
-        Ok(Self { programs, links, has_tcx })
+        Ok(Self { programs, links, has_tcx, held: BTreeMap::new() })
     }
 
     pub fn mechanism(&self) -> &'static str {
@@ -114,7 +117,7 @@ impl Hooks {
     }
 
     /// Returns false on a host with no cgroup v2 hierarchy, where the packet hooks do all the translating.
-    pub fn attach_to_sockets(&self) -> anyhow::Result<bool> {
+    pub fn attach_to_sockets(&mut self) -> anyhow::Result<bool> {
         let Some(root) = cgroup_root() else { return Ok(false) };
         let cgroup = File::open(root)?;
         for (program, attach_type) in SOCKET_HOOKS {
@@ -124,39 +127,61 @@ impl Hooks {
         Ok(true)
     }
 
-    /// Lets go of every device but `hooked`.
-    pub fn detach_others(&self, devices: &[Device], hooked: &HashSet<u32>) -> io::Result<()> {
-        for entry in fs::read_dir(&self.links)? {
-            let entry = entry?;
-            let index =
-                entry.file_name().to_string_lossy().split_once('-').and_then(|(index, _)| index.parse().ok());
-            if index.is_some_and(|index| !hooked.contains(&index)) {
-                fs::remove_file(entry.path())?;
-            }
+    /// The devices that have links pinned, by this run or an earlier one.
+    pub fn linked_devices(&self) -> Vec<u32> {
+        let pins = fs::read_dir(&self.links).into_iter().flatten().flatten();
+        pins.filter_map(|pin| pin.file_name().to_str()?.split_once('-')?.0.parse().ok()).collect()
+    }
+
+    /// `device` is `None` if it is gone.
+    pub fn detach(&mut self, index: u32, device: Option<&Device>) -> io::Result<()> {
+        for pin in [format!("{index}-ingress"), format!("{index}-egress")] {
+            self.held.remove(&pin);
+            tolerate(fs::remove_file(self.links.join(pin)), &[libc::ENOENT])?;
         }
-        if !self.has_tcx {
-            devices.iter().filter(|device| !hooked.contains(&device.index)).for_each(remove_filters);
-        }
+        device.filter(|_| !self.has_tcx).into_iter().for_each(remove_filters);
         Ok(())
     }
 
+    /// The kernel sends no notification when a link is detached.
+    pub fn has_detached_link(&self) -> bool {
+        !self.held.values().all(|link| sys::link_is_attached(link.as_fd()))
+    }
+
+    /// Pins again the links whose pins are gone. Returns whether there were any.
+    pub fn repin(&self) -> anyhow::Result<bool> {
+        let unpinned: Vec<_> = self.held.iter().filter(|(pin, _)| !self.links.join(pin).exists()).collect();
+        unpinned.iter().try_for_each(|(pin, link)| self.pin(pin, link))?;
+        Ok(!unpinned.is_empty())
+    }
+
+    fn pin(&self, name: &str, link: &OwnedFd) -> anyhow::Result<()> {
+        let path = self.links.join(name);
+        let pinned = fs::create_dir_all(&self.links).and_then(|()| sys::pin(link.as_fd(), &path));
+        pinned.with_context(|| format!("pinning {}", path.display()))
+    }
+
     fn ensure_link(
-        &self,
+        &mut self,
         pin: &str,
         program: &str,
         target: u32,
         attach_type: u32,
         flags: u32,
     ) -> anyhow::Result<()> {
-        let (pin, program) = (self.links.join(pin), self.programs.fd(program)?);
-        if let Ok(link) = sys::open_pin(&pin) {
-            match sys::update_link(link.as_fd(), program) {
-                // Its device went away, and another now has the index.
-                Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => fs::remove_file(&pin)?,
-                updated => return Ok(updated?),
-            }
+        let (path, program) = (self.links.join(pin), self.programs.fd(program)?);
+        let known = self.held.remove(pin).or_else(|| sys::open_pin(&path).ok());
+        // A link that was detached, or whose device went away, cannot be revived.
+        if let Some(link) = known.filter(|link| sys::link_is_attached(link.as_fd())) {
+            let updated = sys::update_link(link.as_fd(), program);
+            self.held.insert(pin.into(), link);
+            return Ok(updated?);
         }
-        Ok(sys::pin(sys::create_link(program, target, attach_type, flags)?.as_fd(), &pin)?)
+        tolerate(fs::remove_file(&path), &[libc::ENOENT])?;
+        let link = sys::create_link(program, target, attach_type, flags)?;
+        let pinned = self.pin(pin, &link);
+        self.held.insert(pin.into(), link);
+        pinned
     }
 
     fn ensure_filter(&mut self, device: &str, direction: TcAttachType, program: &str) -> anyhow::Result<()> {
@@ -190,8 +215,5 @@ fn remove_filters(device: &Device) {
 /// Detaches every program and frees every map.
 pub fn detach_all(root: &Path, devices: &[Device]) -> io::Result<()> {
     devices.iter().for_each(remove_filters);
-    match fs::remove_dir_all(root) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed,
-    }
+    tolerate(fs::remove_dir_all(root), &[libc::ENOENT])
 }

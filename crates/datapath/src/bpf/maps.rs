@@ -10,9 +10,9 @@ use std::{fs, io};
 use anyhow::Context;
 use bootlace_model::settings::Capacities;
 
-use super::layout::*;
-use super::sys::RawMap;
+use super::sys::{self, RawMap};
 use super::table::{Plain, Table};
+use crate::layout::*;
 
 /// Three times Kubernetes' threshold of 150,000 pods, in both families.
 const MAX_POD_ADDRESSES: u32 = 1 << 20;
@@ -122,7 +122,8 @@ pub struct Usage {
 
 pub struct Maps {
     root: PathBuf,
-    pins: Vec<Pin>,
+    /// Each is held open, so that it outlives its pin.
+    pins: Vec<(Pin, RawMap)>,
     pub this_node: Table<u32, node>,
     pub pods: Table<address, pod>,
     pub pod_namespaces: Table<u64, u8>,
@@ -142,33 +143,54 @@ pub struct Maps {
 impl Maps {
     /// The maps must have been pinned by [`super::Programs::load`].
     pub fn open(root: &Path, capacities: &Capacities) -> anyhow::Result<Self> {
-        let pins = Pin::all(capacities);
+        let open = |pin: Pin| {
+            let path = pin.path(root);
+            anyhow::Ok((pin, RawMap::open(&path).with_context(|| format!("opening {}", path.display()))?))
+        };
+        let pins = Pin::all(capacities).into_iter().map(open).collect::<Result<Vec<_>, _>>()?;
         Ok(Self {
-            this_node: open(root, &pins, "this_node")?,
-            pods: open(root, &pins, "pods")?,
-            pod_namespaces: open(root, &pins, "pod_namespaces")?,
-            ranges: open(root, &pins, "ranges")?,
-            gateways: open(root, &pins, "gateways")?,
-            address_owners: open(root, &pins, "holders")?,
-            probes: open(root, &pins, "probes")?,
-            announcements: open(root, &pins, "announcements")?,
-            busy_peers: open(root, &pins, "busy_peers")?,
-            conntrack: open(root, &pins, "flows")?,
-            conntrack_overflow: open(root, &pins, "spilled_flows")?,
-            accounts: open(root, &pins, "accounts")?,
-            drops: open(root, &pins, "drops")?,
-            tallies: open(root, &pins, "tallies")?,
+            this_node: table(&pins, "this_node")?,
+            pods: table(&pins, "pods")?,
+            pod_namespaces: table(&pins, "pod_namespaces")?,
+            ranges: table(&pins, "ranges")?,
+            gateways: table(&pins, "gateways")?,
+            address_owners: table(&pins, "holders")?,
+            probes: table(&pins, "probes")?,
+            announcements: table(&pins, "announcements")?,
+            busy_peers: table(&pins, "busy_peers")?,
+            conntrack: table(&pins, "flows")?,
+            conntrack_overflow: table(&pins, "spilled_flows")?,
+            accounts: table(&pins, "accounts")?,
+            drops: table(&pins, "drops")?,
+            tallies: table(&pins, "tallies")?,
             root: root.into(),
             pins,
         })
     }
 
     pub(super) fn table<K: Plain, V: Plain>(&self, name: &str) -> anyhow::Result<Table<K, V>> {
-        open(&self.root, &self.pins, name)
+        table(&self.pins, name)
     }
 
-    pub(super) fn path(&self, name: &str) -> anyhow::Result<PathBuf> {
-        Ok(find_pin(&self.pins, name)?.path(&self.root))
+    pub(super) fn raw(&self, name: &str) -> anyhow::Result<&RawMap> {
+        Ok(&find_pin(&self.pins, name)?.1)
+    }
+
+    /// These differ whenever a map has been made anew.
+    pub fn ids(&self) -> Vec<u32> {
+        self.pins.iter().map(|(_, map)| map.id).collect()
+    }
+
+    /// Pins again the maps whose pins are gone. Returns whether there were any.
+    pub fn repin(&self) -> anyhow::Result<bool> {
+        let unpinned =
+            self.pins.iter().map(|(pin, map)| (pin.path(&self.root), map)).filter(|(path, _)| !path.exists());
+        let unpinned: Vec<_> = unpinned.collect();
+        for (path, map) in &unpinned {
+            let pinned = fs::create_dir_all(directory(&self.root)).and_then(|()| sys::pin(map.fd(), path));
+            pinned.with_context(|| format!("pinning {}", path.display()))?;
+        }
+        Ok(!unpinned.is_empty())
     }
 
     pub(super) fn root(&self) -> &Path {
@@ -177,24 +199,24 @@ impl Maps {
 
     /// The pins of a map at other sizes.
     pub(super) fn predecessors(&self, name: &str) -> anyhow::Result<Vec<PathBuf>> {
-        let pin = find_pin(&self.pins, name)?;
+        let (pin, _) = find_pin(&self.pins, name)?;
         Ok(pin.relatives(&self.root)?.into_iter().filter(|other| *other != pin.path(&self.root)).collect())
     }
 
     pub(super) fn unpin_others(&self) -> io::Result<()> {
-        let current: Vec<_> = self.pins.iter().map(|pin| pin.path(&self.root)).collect();
+        let current: Vec<_> = self.pins.iter().map(|(pin, _)| pin.path(&self.root)).collect();
         pins_in(&self.root)?.into_iter().filter(|path| !current.contains(path)).try_for_each(fs::remove_file)
     }
 
     /// Counts the entries of the maps that refuse writes when full. The others evict.
     pub fn usage(&self) -> io::Result<Vec<Usage>> {
         const COUNTED: [&str; 6] = ["pods", "ranges", "frontends", "backends", "members", "source_ranges"];
-        let count = |pin: &Pin| {
+        let count = |(pin, map): &(Pin, RawMap)| {
             let mut entries = 0;
-            RawMap::open(&pin.path(&self.root))?.scan(|_, _| entries += 1)?;
+            map.scan(|_, _| entries += 1)?;
             Ok(Usage { map: pin.name, entries, capacity: pin.capacity })
         };
-        self.pins.iter().filter(|pin| COUNTED.contains(&pin.name)).map(count).collect()
+        self.pins.iter().filter(|(pin, _)| COUNTED.contains(&pin.name)).map(count).collect()
     }
 
     pub fn drop_counts(&self) -> Vec<(&'static str, u64)> {
@@ -202,12 +224,11 @@ impl Maps {
     }
 }
 
-fn find_pin<'a>(pins: &'a [Pin], name: &str) -> anyhow::Result<&'a Pin> {
-    pins.iter().find(|pin| pin.name == name).with_context(|| format!("there is no map {name}"))
+fn find_pin<'a>(pins: &'a [(Pin, RawMap)], name: &str) -> anyhow::Result<&'a (Pin, RawMap)> {
+    pins.iter().find(|(pin, _)| pin.name == name).with_context(|| format!("there is no map {name}"))
 }
 
-fn open<K: Plain, V: Plain>(root: &Path, pins: &[Pin], name: &str) -> anyhow::Result<Table<K, V>> {
-    let pin = find_pin(pins, name)?;
-    let path = pin.path(root);
-    Table::open(pin.name, &path).with_context(|| format!("opening {}", path.display()))
+fn table<K: Plain, V: Plain>(pins: &[(Pin, RawMap)], name: &str) -> anyhow::Result<Table<K, V>> {
+    let (pin, map) = find_pin(pins, name)?;
+    Table::new(pin.name, map.try_clone()?).with_context(|| format!("opening the map {name}"))
 }

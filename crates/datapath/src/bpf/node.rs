@@ -4,21 +4,23 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use bootlace_model::endpoints::PodLink;
+use bootlace_model::host::Device;
 use bootlace_model::net::Family;
-use bootlace_model::network::{Device, Path, Plan, Range, RangeKind, SourceNat, Tunnels};
+use bootlace_model::network::{Path, Plan, Range, RangeKind, SourceNat, Tunnels};
 use bootlace_model::objects::MAX_POLICY_ADDRESSES;
 use bootlace_model::settings::Settings;
+use ipnet::IpNet;
 
-use super::layout::*;
 use super::maps::Maps;
 use super::table::{Table, WriteError};
-use crate::net::PodLink;
+use crate::layout::*;
 
 const _: () = assert!(MAX_POLICY_ADDRESSES == MAX_NODE_ADDRESSES as usize);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeFacts {
-    pub routers: Vec<IpAddr>,
+    pub gateway_ips: Vec<IpAddr>,
     pub underlay: Vec<IpAddr>,
     /// `None` before Linux 5.14, where the packet hooks then do all the translating.
     pub host_netns: Option<u64>,
@@ -29,6 +31,14 @@ pub struct NodeFacts {
 
 impl Maps {
     pub fn set_node(&self, facts: &NodeFacts, settings: &Settings) -> Result<(), WriteError> {
+        self.node_if_different(facts, settings).map_or(Ok(()), |wanted| self.this_node.set(&0, &wanted))
+    }
+
+    pub fn has_node(&self, facts: &NodeFacts, settings: &Settings) -> bool {
+        self.node_if_different(facts, settings).is_none()
+    }
+
+    fn node_if_different(&self, facts: &NodeFacts, settings: &Settings) -> Option<node> {
         let pair = |addresses: &[IpAddr]| {
             Family::BOTH.map(|family| {
                 addresses.iter().copied().find(|ip| family.has(*ip)).unwrap_or(family.unspecified()).into()
@@ -39,7 +49,7 @@ impl Maps {
             vxlan.and(Some(settings.tunnel_port)).or(wireguard.and(Some(settings.encryption.port)));
         let held = self.this_node.get(&0).unwrap_or_default();
         let wanted = node {
-            gateway_ip: pair(&facts.routers),
+            gateway_ip: pair(&facts.gateway_ips),
             underlay: pair(&facts.underlay),
             host_netns: facts.host_netns.unwrap_or(0),
             host_ifindex: facts.host_device,
@@ -52,23 +62,38 @@ impl Maps {
             paths_vary: settings.paths_vary().into(),
             pad: [0; _],
         };
-        if wanted == held { Ok(()) } else { self.this_node.set(&0, &wanted) }
+        (wanted != held).then_some(wanted)
     }
 
-    /// Makes every flow ask again what its Service and policy say.
+    /// Makes every connection revalidate its backend and its policy verdict.
     pub fn next_generation(&self) -> Result<(), WriteError> {
-        // The clock never repeats a value that a flow may hold, even if this map is new and the flow is not.
+        // The clock never repeats a value that a conntrack entry may hold, even if this map is new and the entry is not.
         let generation = (crate::uptime().as_micros() / 4) as u32;
         self.this_node.set(&0, &node { generation, ..self.this_node.get(&0).unwrap_or_default() })
     }
 
+    /// Also removes what the plan lacks.
     pub fn set_ranges(&self, plan: &Plan) -> Result<(), WriteError> {
-        let gateways = plan.gateways.iter().map(|(ip, addresses)| {
-            let slot = |place| addresses.get(place).copied().map(address::from).unwrap_or_default();
-            ((*ip).into(), gateway { node_addresses: std::array::from_fn(slot) })
-        });
+        let gateways = plan.gateways.iter().map(|(ip, addresses)| ((*ip).into(), encode_gateway(addresses)));
         let ranges = plan.ranges.iter().map(|(net, range)| ((*net).into(), encode(range)));
         self.ranges.replace_all(ranges.collect()).and(self.gateways.replace_all(gateways.collect()))
+    }
+
+    pub fn set_range(&self, net: IpNet, range: Option<&Range>) -> Result<(), WriteError> {
+        self.ranges.put(&net.into(), range.map(encode))
+    }
+
+    pub fn set_gateway(&self, ip: IpAddr, node_addresses: Option<&[IpAddr]>) -> Result<(), WriteError> {
+        self.gateways.put(&ip.into(), node_addresses.map(encode_gateway))
+    }
+
+    /// A missing entry that the one around it stands in for does not count.
+    pub fn has_range(&self, net: IpNet, range: &Range) -> bool {
+        self.ranges.get(&net.into()) == Some(encode(range))
+    }
+
+    pub fn has_gateway(&self, ip: IpAddr, node_addresses: &[IpAddr]) -> bool {
+        self.gateways.get(&ip.into()) == Some(encode_gateway(node_addresses))
     }
 
     /// The underlay addresses of the peers that native traffic has gone to since `time`.
@@ -87,6 +112,10 @@ impl Maps {
             (announcement_key { address: ip.into(), ifindex: device.index }, mac { bytes: device.mac })
         };
         self.announcements.replace_all(wanted.iter().map(entry).collect())
+    }
+
+    pub fn is_announced(&self, ip: IpAddr, device: &Device) -> bool {
+        self.announcements.get(&announcement_key { address: ip.into(), ifindex: device.index }).is_some()
     }
 
     /// Fills a resized map from the one that the running programs read, so that the election resumes.
@@ -112,6 +141,10 @@ impl Maps {
         link.netns_cookie.filter(|_| sockets).map_or(Ok(()), |cookie| self.pod_namespaces.set(&cookie, &1))
     }
 
+    pub fn has_pod(&self, link: &PodLink) -> bool {
+        entries_of(link).all(|(address, pod)| self.pods.get(&address) == Some(pod))
+    }
+
     pub fn remove_pod(&self, link: &PodLink) {
         entries_of(link).for_each(|(address, _)| self.pods.remove(&address));
         link.netns_cookie.iter().for_each(|cookie| self.pod_namespaces.remove(cookie));
@@ -128,13 +161,18 @@ fn entries_of(link: &PodLink) -> impl Iterator<Item = (address, pod)> {
     link.addresses.iter().map(|ip| ((*ip).into(), pod { ifindex: link.index, mac: link.mac, pad: 0 }))
 }
 
+fn encode_gateway(node_addresses: &[IpAddr]) -> gateway {
+    let slot = |position| node_addresses.get(position).copied().map(address::from).unwrap_or_default();
+    gateway { node_addresses: std::array::from_fn(slot) }
+}
+
 fn encode(range: &Range) -> range {
     let (kind, owner, path) = match range.kind {
         RangeKind::Outside => (RANGE_OUTSIDE, None, Path::Native),
         RangeKind::Host => (RANGE_HOST, None, Path::Native),
-        RangeKind::LocalBlock => (RANGE_LOCAL_PODS, None, Path::Native),
+        RangeKind::LocalPods => (RANGE_LOCAL_PODS, None, Path::Native),
         RangeKind::Peer(owner) => (RANGE_PEER, Some(owner), Path::Native),
-        RangeKind::PeerBlock(owner, path) => (RANGE_PEER_PODS, Some(owner), path),
+        RangeKind::PeerPods(owner, path) => (RANGE_PEER_PODS, Some(owner), path),
         RangeKind::Keyless => (RANGE_KEYLESS, None, Path::None),
         RangeKind::Services => (RANGE_SERVICES, None, Path::Native),
     };

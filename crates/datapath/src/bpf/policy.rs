@@ -6,11 +6,12 @@
 use std::net::IpAddr;
 
 use bootlace_model::policy::{PolicyKey, Subject, Tables, Tracked, WILDCARD_IDENTITY};
+use bootlace_model::versioned::Seen;
 use ipnet::IpNet;
 
-use super::layout::*;
 use super::maps::{Maps, Usage};
-use super::table::{Plain, Table, WriteError};
+use super::table::{Plain, Table, WriteError, window};
+use crate::layout::*;
 
 const _: () = assert!(WILDCARD_IDENTITY == ANY_IDENTITY);
 
@@ -19,8 +20,8 @@ pub struct PolicyMaps {
     subjects: Table<policy_address_key, subject>,
     identities: Table<policy_address_key, u32>,
     allowed: Table<policy_key, u8>,
-    /// Whether both banks were fully written last time, so that writing only the changes is enough.
-    is_synced: bool,
+    /// The version of the tables that both banks hold in full.
+    written: Seen,
 }
 
 impl PolicyMaps {
@@ -30,12 +31,12 @@ impl PolicyMaps {
             subjects: maps.table("policy_subjects")?,
             identities: maps.table("policy_identities")?,
             allowed: maps.table("policy_grants")?,
-            is_synced: false,
+            written: Seen::default(),
         })
     }
 
     /// Activates `tables` and makes open connections revalidate. An entry that cannot be written denies.
-    pub fn write(&mut self, tables: &mut Tables, audit: bool, maps: &Maps) -> Result<(), WriteError> {
+    pub fn write(&mut self, tables: &Tables, audit: bool, maps: &Maps) -> Result<(), WriteError> {
         let held = self.state.get(&0).unwrap_or_default();
         let nobody_is_isolated = tables.subjects.entries().all(|(_, subject)| *subject == Subject::default());
         let state = policy_state {
@@ -44,14 +45,34 @@ impl PolicyMaps {
             nobody_is_isolated: nobody_is_isolated.into(),
             pad: 0,
         };
-        let prepared = self.write_bank(state.switches & 1, tables);
-        self.state.set(&0, &state).inspect_err(|_| self.is_synced = false)?;
+        let only_changes = tables.changes_suffice_for(std::mem::take(&mut self.written));
+        let prepared = self.write_bank(Writer { bank: state.switches & 1, only_changes }, tables);
+        self.state.set(&0, &state)?;
         let was_and_is_open = held.nobody_is_isolated == 1 && nobody_is_isolated;
         let revalidated = if was_and_is_open { Ok(()) } else { maps.next_generation() };
-        let outcome = prepared.and(revalidated).and(self.write_bank(held.switches & 1, tables));
-        tables.forget_changes();
-        self.is_synced = outcome.is_ok();
-        outcome
+        prepared
+            .and(revalidated)
+            .and(self.write_bank(Writer { bank: held.switches & 1, only_changes }, tables))?;
+        self.written.update(tables.version());
+        Ok(())
+    }
+
+    /// Looks up `count` entries of each table, from `offset` on. If one differs, the next write is a full one.
+    pub fn has_drifted(&mut self, tables: &Tables, audit: bool, offset: usize, count: usize) -> bool {
+        let state = self.state.get(&0).unwrap_or_default();
+        let bank = state.switches & 1;
+        let is_intact = state.audit == u8::from(audit)
+            && window(tables.subjects.entries(), offset, count).all(|(ip, it)| {
+                self.subjects.get(&address_key(bank, &(*ip).into())) == Some(encode_subject(it))
+            })
+            && window(tables.identities.entries(), offset, count)
+                .all(|(net, identity)| self.identities.get(&address_key(bank, net)) == Some(*identity))
+            && window(tables.allowed.entries(), offset, count)
+                .all(|(key, ())| self.allowed.get(&encode_key(bank, key)).is_some());
+        if !is_intact {
+            self.written = Seen::default();
+        }
+        !is_intact
     }
 
     /// How full one bank would be with `tables`.
@@ -64,14 +85,10 @@ impl PolicyMaps {
         .map(|(map, entries)| Usage { map, entries: entries as u32, capacity })
     }
 
-    fn write_bank(&self, bank: u8, tables: &Tables) -> Result<(), WriteError> {
-        let writer = Writer { bank, only_changes: self.is_synced };
+    fn write_bank(&self, writer: Writer, tables: &Tables) -> Result<(), WriteError> {
+        let bank = writer.bank;
         let pod_key = |address: &IpAddr| address_key(bank, &(*address).into());
-        let subject = |Subject { ingress, egress }: &Subject| subject {
-            ingress: ingress.unwrap_or(0),
-            egress: egress.unwrap_or(0),
-        };
-        let subjects = writer.write(&self.subjects, &tables.subjects, pod_key, subject);
+        let subjects = writer.write(&self.subjects, &tables.subjects, pod_key, encode_subject);
         let identities = writer.write(
             &self.identities,
             &tables.identities,
@@ -131,6 +148,10 @@ impl Writer {
         let written = table.entries().take(capacity as usize).map(set).fold(emptied, Result::and);
         written.and(if fits { Ok(()) } else { Err(WriteError::Full { map: map.name, capacity }) })
     }
+}
+
+fn encode_subject(Subject { ingress, egress }: &Subject) -> subject {
+    subject { ingress: ingress.unwrap_or(0), egress: egress.unwrap_or(0) }
 }
 
 fn address_key(bank: u8, net: &IpNet) -> policy_address_key {

@@ -10,9 +10,9 @@ use std::path::Path;
 
 use bootlace_model::services::{Clients, Frontend, FrontendKey, ServiceTable};
 
-use super::layout::*;
 use super::maps::{Maps, Pin};
 use super::table::{Table, WriteError};
+use crate::layout::*;
 
 const SCOPES: [scope; 2] = [SCOPE_INSIDE, SCOPE_OUTSIDE];
 
@@ -23,7 +23,6 @@ pub struct ServiceMaps {
     source_ranges: Table<source_range_key, u8>,
     /// A copy of `source_ranges`, since a trie cannot list one frontend's entries.
     ranges_held: HashMap<frontend_key, HashSet<source_range_key>>,
-    is_pruned: bool,
 }
 
 impl ServiceMaps {
@@ -37,27 +36,32 @@ impl ServiceMaps {
             members: maps.table("members")?,
             source_ranges,
             ranges_held,
-            is_pruned: false,
         })
     }
 
-    /// Writes `keys` from `table`, and returns those that failed. The first call must name every key, and removes
-    /// all others.
+    /// Writes `keys` from `table`, and returns those that failed. With `prune`, they must be all that the table
+    /// has, and the others are removed.
     pub fn sync(
         &mut self,
         table: &ServiceTable,
         keys: &HashSet<FrontendKey>,
+        prune: bool,
     ) -> BTreeMap<FrontendKey, WriteError> {
         let failed = self.write(table, keys);
         // Prune only after writing. A resized map starts empty, which would make the other maps' entries look
         // orphaned while the old programs still use them.
-        if !std::mem::replace(&mut self.is_pruned, true)
-            && let Err(error) = self.prune(|key| table.serves(key))
-        {
+        if prune && let Err(error) = self.prune(|key| table.serves(key)) {
             tracing::warn!("stale entries could not be removed from the Service maps: {error}");
         }
         // Retry, since a later write may have freed the entries that an earlier one needed.
         self.write(table, &failed.into_keys().collect())
+    }
+
+    /// Whether the maps have the frontend and its backends.
+    pub fn holds(&self, key: FrontendKey, wanted: &Frontend) -> bool {
+        let (key, lists) = (frontend_key::from(key), lists_of(wanted));
+        self.frontends.get(&key) == Some(encode(wanted, &lists))
+            && SCOPES.map(|scope| self.read_list(key, scope)) == lists
     }
 
     fn write(
@@ -83,8 +87,7 @@ impl ServiceMaps {
         let had_members = key.has_members(held.is_some_and(|held| held.affinity_seconds != 0));
 
         let mut outcome = Ok(());
-        let mut lists = [Some(&wanted.backends), wanted.outside_backends.as_ref()]
-            .map(|list| list.into_iter().flatten().map(|socket| backend::from(*socket)).collect::<Vec<_>>());
+        let mut lists = lists_of(wanted);
         let old_lists = held.map(|_| SCOPES.map(|scope| self.read_list(raw_key, scope))).unwrap_or_default();
         for ((scope, list), old) in SCOPES.into_iter().zip(&mut lists).zip(&old_lists) {
             // Remove old members first, so that replacing a backend needs no free entry.
@@ -211,6 +214,11 @@ impl ServiceMaps {
             self.ranges_held.remove(&key);
         }
     }
+}
+
+fn lists_of(wanted: &Frontend) -> [Vec<backend>; 2] {
+    let lists = [Some(&wanted.backends), wanted.outside_backends.as_ref()];
+    lists.map(|list| list.into_iter().flatten().map(|socket| backend::from(*socket)).collect())
 }
 
 fn scoped(key: frontend_key, scope: scope) -> frontend_key {

@@ -75,6 +75,20 @@ pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
     unsafe { bpf(LINK_UPDATE, &mut [halves(number(link), number(program)), 0]).map(drop) }
 }
 
+/// Whether the link still has its device or cgroup.
+pub fn link_is_attached(link: BorrowedFd) -> bool {
+    // The target's number follows the link's type and ID, the program's ID, and padding.
+    info(link).is_ok_and(|[.., target]| target != 0)
+}
+
+/// The first words of `bpf_map_info` or `bpf_link_info`.
+fn info(object: BorrowedFd) -> io::Result<[u32; 5]> {
+    let mut info = [0u32; 5];
+    let mut attr = [halves(number(object), size_of_val(&info) as u32), info.as_mut_ptr() as u64];
+    // SAFETY: the kernel writes no more than the length given.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr).map(|_| info) }
+}
+
 #[derive(Clone, Copy)]
 pub enum Write {
     Always = 0,
@@ -85,6 +99,8 @@ pub enum Write {
 pub struct RawMap {
     fd: OwnedFd,
     kind: u32,
+    /// Unique until the node reboots.
+    pub id: u32,
     pub key_size: usize,
     pub value_size: usize,
     pub capacity: u32,
@@ -92,13 +108,16 @@ pub struct RawMap {
 
 impl RawMap {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let fd = open_pin(path)?;
-        let mut info = [0u32; 5];
-        let mut attr = [halves(number(fd.as_fd()), size_of_val(&info) as u32), info.as_mut_ptr() as u64];
-        // SAFETY: the kernel writes no more than the length given.
-        unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr)? };
-        let [kind, _id, key_size, value_size, capacity] = info;
-        Ok(Self { fd, kind, key_size: key_size as usize, value_size: value_size as usize, capacity })
+        Self::from_fd(open_pin(path)?)
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Self::from_fd(self.fd.try_clone()?)
+    }
+
+    fn from_fd(fd: OwnedFd) -> io::Result<Self> {
+        let [kind, id, key_size, value_size, capacity] = info(fd.as_fd())?;
+        Ok(Self { fd, kind, id, key_size: key_size as usize, value_size: value_size as usize, capacity })
     }
 
     pub fn lookup(&self, key: &[u8], value: &mut [u8]) -> io::Result<bool> {
@@ -158,6 +177,10 @@ impl RawMap {
             after = key.as_ptr() as u64;
         }
         Ok(())
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 
     fn word(&self) -> u64 {

@@ -29,7 +29,10 @@ pub struct Table<K, V> {
 
 impl<K: Plain, V: Plain> Table<K, V> {
     pub fn open(name: &'static str, pin: &Path) -> io::Result<Self> {
-        let raw = RawMap::open(pin)?;
+        Self::new(name, RawMap::open(pin)?)
+    }
+
+    pub(super) fn new(name: &'static str, raw: RawMap) -> io::Result<Self> {
         if (raw.key_size, raw.value_size) != (size_of::<K>(), size_of::<V>()) {
             return Err(io::Error::other("its layout is another release's"));
         }
@@ -48,6 +51,15 @@ impl<K: Plain, V: Plain> Table<K, V> {
     /// With a valid descriptor and key, deletion fails only if the entry is already gone.
     pub fn remove(&self, key: &K) {
         let _ = self.raw.delete(key.as_bytes());
+    }
+
+    /// `None` removes the entry.
+    pub fn put(&self, key: &K, value: Option<V>) -> Result<(), WriteError> {
+        match value {
+            Some(value) => self.set(key, &value)?,
+            None => self.remove(key),
+        }
+        Ok(())
     }
 
     pub fn scan(&self, mut visit: impl FnMut(K, V)) -> io::Result<()> {
@@ -83,4 +95,17 @@ impl<K: Plain, V: Plain> Table<K, V> {
             _ => WriteError::Failed { map: self.name, cause: error.to_string() },
         }
     }
+}
+
+/// Up to `count` of `all`, for a drift check. As `offset` grows by `count`, the windows cover everything in turn.
+pub fn window<I: ExactSizeIterator>(all: I, offset: usize, count: usize) -> impl Iterator<Item = I::Item> {
+    let first = offset % all.len().next_multiple_of(count).max(1);
+    all.skip(first).take(count)
+}
+
+#[test]
+fn windows_cover_everything_in_turn() {
+    let windows: Vec<Vec<_>> = (0..4).map(|turn| window(0..5, 2 * turn, 2).collect()).collect();
+    assert_eq!(windows, [&[0, 1][..], &[2, 3], &[4], &[0, 1]]);
+    assert_eq!(window(0..0, 6, 2).count(), 0);
 }

@@ -4,8 +4,9 @@ use std::io;
 use std::net::IpAddr;
 
 use anyhow::{Context, anyhow};
+use bootlace_model::host::{Device, DeviceKind, HOST_DEVICE, Host, VXLAN_DEVICE, WIREGUARD_DEVICE};
 use bootlace_model::net::is_routable;
-use bootlace_model::network::{Device, Host};
+use bootlace_netlink::tolerate;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
@@ -14,24 +15,15 @@ use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth, LinkVxlan, LinkWiregua
 
 use super::routes::address_family;
 use super::{Network, tun};
-use crate::bpf::layout::GATEWAY_MAC;
-use bootlace_netlink::tolerate;
+use crate::layout::GATEWAY_MAC;
 
-pub const DEVICE_PREFIX: &str = "lace";
-/// Holds the node's gateway IPs, and receives the packets that the programs hand to the stack.
-/// It is a veth because every kernel that runs pods has those; not all have dummy devices.
-pub const HOST_DEVICE: &str = "lace_host";
 const HOST_DEVICE_PEER: &str = "lace_idle";
-pub const TUNNEL_DEVICE: &str = "lace_vxlan";
-/// Takes the place of [`TUNNEL_DEVICE`] when encryption is on, or stands beside it while only peers have it on.
-pub const WIREGUARD_DEVICE: &str = "lace_wg";
-
 /// Linux 5.10 drops an injected packet that is larger than its device's MTU.
 const LARGEST_MTU: u32 = 65_535;
 
 impl Network {
     /// Returns the device's index.
-    pub fn ensure_host_device(&mut self, host: &Host, routers: &[IpAddr]) -> anyhow::Result<u32> {
+    pub fn ensure_host_device(&mut self, host: &Host, gateway_ips: &[IpAddr]) -> anyhow::Result<u32> {
         let held = host.device(HOST_DEVICE);
         let index = match held {
             Some(device) => device.index,
@@ -48,10 +40,10 @@ impl Network {
         }
         let addresses = held.iter().flat_map(|device| &device.addresses).map(|address| address.net.addr());
         let addresses: Vec<_> = addresses.filter(|address| is_routable(*address)).collect();
-        for router in routers.iter().filter(|router| !addresses.contains(router)) {
-            self.add_address(index, *router)?;
+        for missing in gateway_ips.iter().filter(|wanted| !addresses.contains(wanted)) {
+            self.add_address(index, *missing)?;
         }
-        for stale in addresses.iter().filter(|address| !routers.contains(address)) {
+        for stale in addresses.iter().filter(|address| !gateway_ips.contains(address)) {
             self.0.request(Message::DelAddress(address_message(index, *stale)), 0)?;
         }
         Ok(index)
@@ -60,32 +52,32 @@ impl Network {
     /// Returns the device's index. It stays down until [`Self::open_tunnel`], so that it receives nothing
     /// before its programs are attached.
     pub fn ensure_tunnel(&mut self, host: &Host, port: u16, mtu: u32) -> anyhow::Result<u32> {
-        match host.device(TUNNEL_DEVICE) {
-            Some(device) if device.vxlan_port == Some(port) => {
+        match host.device(VXLAN_DEVICE) {
+            Some(device) if device.kind == DeviceKind::Vxlan { port } => {
                 if device.mtu != mtu {
                     self.change(LinkUnspec::new_with_index(device.index).mtu(mtu))?;
                 }
                 return Ok(device.index);
             }
-            Some(_) => self.delete_device(TUNNEL_DEVICE)?,
+            Some(_) => self.delete_device(VXLAN_DEVICE)?,
             None => {}
         }
-        let device = LinkMessageBuilder::<LinkVxlan>::new(TUNNEL_DEVICE)
+        let device = LinkMessageBuilder::<LinkVxlan>::new(VXLAN_DEVICE)
             .collect_metadata(true)
             .learning(false)
             .port(port);
         self.create(
-            TUNNEL_DEVICE,
+            VXLAN_DEVICE,
             device.address(GATEWAY_MAC.into()).mtu(mtu).arp(false).multicast(false).build(),
         )
     }
 
     pub fn open_tunnel(&mut self, port: u16) -> anyhow::Result<()> {
-        self.bring_up(TUNNEL_DEVICE).map_err(|error| match error.kind() {
+        self.bring_up(VXLAN_DEVICE).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => anyhow!(
                 "UDP port {port} is taken, perhaps by flannel or Cilium; remove their VXLAN device, or set tunnelPort"
             ),
-            _ => anyhow!("bringing {TUNNEL_DEVICE} up: {error}"),
+            _ => anyhow!("bringing {VXLAN_DEVICE} up: {error}"),
         })
     }
 
@@ -113,7 +105,7 @@ impl Network {
         Ok(Device { mtu, ..device })
     }
 
-    pub(crate) fn bring_up(&mut self, name: &str) -> io::Result<()> {
+    pub fn bring_up(&mut self, name: &str) -> io::Result<()> {
         self.change(LinkUnspec::new_with_name(name).up())
     }
 

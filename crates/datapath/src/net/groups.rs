@@ -6,12 +6,12 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv6Addr};
 
-use bootlace_model::network::{Device, Host};
+use bootlace_model::host::{Device, Host};
+use bootlace_netlink::tolerate;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 
 use super::Network;
 use super::devices::address_message;
-use bootlace_netlink::tolerate;
 
 const SOLICITED_NODE: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
 
@@ -32,7 +32,7 @@ impl Network {
             .collect();
         let addresses = host
             .devices
-            .iter()
+            .values()
             .flat_map(|device| device.addresses.iter().map(|held| (device.index, held.net.addr())));
         let held: HashSet<_> =
             addresses.filter(|(_, address)| group_of(*address) == Some(*address)).collect();

@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, bail, ensure};
+use bootlace_model::endpoints::PodLink;
+use bootlace_model::host::{Mac, NextHop, Route, pod_device_name};
 use bootlace_model::net::Family;
-use bootlace_model::network::{Route, Via};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::stat::{fstat, stat};
 use rtnetlink::LinkUnspec;
@@ -15,47 +16,16 @@ use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
 };
-use serde::{Deserialize, Serialize};
 
 use super::Network;
-use super::devices::{DEVICE_PREFIX, veth};
+use super::devices::veth;
 use super::routes::address_family;
-use crate::bpf::layout::GATEWAY_MAC;
+use crate::layout::GATEWAY_MAC;
 
 pub fn gateway(family: Family) -> IpAddr {
     match family {
         Family::V4 => Ipv4Addr::new(169, 254, 1, 1).into(),
         Family::V6 => Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1).into(),
-    }
-}
-
-/// Whether a name is one that [`PodLink::device_name`] gives.
-pub fn is_pod_device(name: &str) -> bool {
-    name.strip_prefix(DEVICE_PREFIX)
-        .is_some_and(|rest| rest.len() == 11 && rest.chars().all(|c| c.is_ascii_hexdigit()))
-}
-
-/// The host's side of a connected pod. It is stored in the pod's lease.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PodLink {
-    pub device: String,
-    pub index: u32,
-    /// Of the pod's side.
-    pub mac: [u8; 6],
-    pub addresses: Vec<IpAddr>,
-    pub netns_cookie: Option<u64>,
-}
-
-impl PodLink {
-    pub fn device_name(digest: u64) -> String {
-        format!("{DEVICE_PREFIX}{:011x}", digest >> 20)
-    }
-
-    /// `router` gives the node's own address in an address's family.
-    pub fn routes(&self, router: impl Fn(IpAddr) -> Option<IpAddr>) -> impl Iterator<Item = Route> {
-        let via = Some(Via { device: self.index, gateway: None });
-        self.addresses.iter().map(move |address| Route::new(*address, via, router(*address)))
     }
 }
 
@@ -93,10 +63,10 @@ impl PodNetns {
             network.add_address(device, address)?;
             network.add_neighbour(device, gateway(family), GATEWAY_MAC)?;
             if family == Family::V4 {
-                network.add_route(&Route::new(gateway(family), Some(Via { device, gateway: None }), None))?;
+                network.add_route(&Route::own(gateway(family), Some(NextHop::on_link(device)), None))?;
             }
-            let default = Some(Via { device, gateway: Some(gateway(family)) });
-            network.add_route(&Route::new(family.everything(), default, None))?;
+            let default = Some(NextHop { device, gateway: Some(gateway(family)) });
+            network.add_route(&Route::own(family.everything(), default, None))?;
         }
         Ok(())
     }
@@ -105,8 +75,9 @@ impl PodNetns {
     pub fn check(&mut self, ifname: &str, link: &PodLink) -> anyhow::Result<()> {
         let pod = self.network.read_host()?;
         let device = pod
-            .device(ifname)
-            .filter(|device| device.up)
+            .devices
+            .iter()
+            .find(|device| device.name == ifname && device.up)
             .with_context(|| format!("{ifname} is down or gone"))?;
         for &address in &link.addresses {
             ensure!(
@@ -114,9 +85,8 @@ impl PodNetns {
                 "{ifname} has lost {address}"
             );
             let default = Family::of(address).everything();
-            let mut routes = pod.own_routes.iter().chain(&pod.routes);
             ensure!(
-                routes.any(|route| route.destination == default),
+                pod.routes.iter().any(|route| route.destination == default),
                 "the pod has lost its route to {default}"
             );
         }
@@ -135,7 +105,7 @@ impl Network {
         mtu: u32,
     ) -> anyhow::Result<PodLink> {
         ensure!(netns.network.find_device(ifname)?.is_none(), "the pod already has a device {ifname}");
-        let device = PodLink::device_name(digest);
+        let device = pod_device_name(digest);
         let [a, b, c, d, e, ..] = digest.to_le_bytes();
         // Unicast, and locally administered.
         let mac = [0x0a, a, b, c, d, e];
@@ -144,18 +114,8 @@ impl Network {
         Ok(PodLink { device, index, mac, addresses, netns_cookie: netns_cookie(&netns.network) })
     }
 
-    /// Lets the host's stack reach the pod. Taking the device down undoes it.
-    pub fn route_to_pod(
-        &mut self,
-        link: &PodLink,
-        router: impl Fn(IpAddr) -> Option<IpAddr>,
-    ) -> anyhow::Result<()> {
-        self.change(LinkUnspec::new_with_index(link.index).up())?;
-        link.addresses.iter().try_for_each(|address| self.add_neighbour(link.index, *address, link.mac))?;
-        link.routes(router).try_for_each(|route| self.add_route(&route))
-    }
-
-    fn add_neighbour(&mut self, device: u32, address: IpAddr, mac: [u8; 6]) -> io::Result<()> {
+    /// The entry is permanent, and goes when its device goes down.
+    pub fn add_neighbour(&mut self, device: u32, address: IpAddr, mac: Mac) -> io::Result<()> {
         let mut message = NeighbourMessage::default();
         message.header.family = address_family(address);
         message.header.ifindex = device;

@@ -5,10 +5,8 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::Context;
+use bootlace_model::host::{Device, HOST_DEVICE, Host};
 use bootlace_model::net::Family;
-use bootlace_model::network::Host;
-
-use super::devices::HOST_DEVICE;
 
 /// Settings by their path below `/proc/sys`, with their values.
 pub type Values = BTreeMap<String, String>;
@@ -43,10 +41,16 @@ pub fn changes(host: &Host, families: &[Family]) -> Vec<Change> {
         wanted.extend(accept_ra.filter(is_listening).map(|setting| (setting, "2")));
         wanted.push(("net/ipv6/conf/all/forwarding".into(), "1"));
     }
-    let differing = |(setting, to): (String, &'static str)| {
-        read(&setting).filter(|from| from != to).map(|from| Change { setting, from, to })
-    };
-    wanted.into_iter().filter_map(differing).collect()
+    wanted.into_iter().filter_map(|(setting, to)| differing(setting, to)).collect()
+}
+
+/// IPv4 forwards only what arrives on a device that has it on. IPv6 goes by `all` alone.
+pub fn forwarding_on(device: &Device) -> Option<Change> {
+    differing(format!("net/ipv4/conf/{}/forwarding", device.name), "1")
+}
+
+fn differing(setting: String, to: &'static str) -> Option<Change> {
+    read(&setting).filter(|from| from != to).map(|from| Change { setting, from, to })
 }
 
 fn read(setting: &str) -> Option<String> {

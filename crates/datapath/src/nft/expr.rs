@@ -69,16 +69,17 @@ pub fn source_is_outside(net: IpNet) -> Expr {
     vec![source, bits(&mask, &vec![0; mask.len()]), compare(Operator::NotEqual, &network)]
 }
 
+pub fn count() -> Expr {
+    vec![other("counter", &[])]
+}
+
 pub fn accept() -> Expr {
     let verdict =
         DataAttribute::Verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_ACCEPT as u32))]);
-    vec![
-        other("counter", &[]),
-        Expressions::Immediate(vec![
-            Immediate::DestinationRegister(Register::Verdict),
-            Immediate::Data(verdict),
-        ]),
-    ]
+    vec![Expressions::Immediate(vec![
+        Immediate::DestinationRegister(Register::Verdict),
+        Immediate::Data(verdict),
+    ])]
 }
 
 pub fn reject_with_reset() -> Expr {

@@ -5,15 +5,15 @@
 
 use std::io;
 
+use bootlace_model::host::DEVICE_PREFIX;
+use netlink_packet_netfilter::NetfilterProtoFamily;
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage,
 };
-use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
 
-use super::expr::{accept, comes_from_device, goes_to_device, mark_is};
-use super::{Nftables, addressed, new_rule};
-use crate::bpf::layout::{MARK_MASQUERADE, MARK_SEEN};
-use crate::net::DEVICE_PREFIX;
+use super::expr::{accept, comes_from_device, count, goes_to_device, mark_is};
+use super::socket::{Nftables, new_rule};
+use crate::layout::{MARK_MASQUERADE, MARK_SEEN};
 
 const FAMILIES: [NetfilterProtoFamily; 2] = [NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6];
 const TABLE: &str = "filter";
@@ -36,7 +36,9 @@ impl Nftables {
                 ("from backends", mark_is(MARK_MASQUERADE, MARK_MASQUERADE)),
             ];
             let missing: Vec<_> = (wanted.into_iter())
-                .map(|(what, matches)| (format!("{COMMENT_PREFIX}{what}"), [matches, accept()].concat()))
+                .map(|(what, matches)| {
+                    (format!("{COMMENT_PREFIX}{what}"), [matches, count(), accept()].concat())
+                })
                 .filter(|(comment, _)| !held.iter().any(|rule| rule.comment == *comment))
                 .map(|(comment, rule)| new_rule(TABLE, CHAIN, &comment, rule))
                 .collect();
@@ -78,23 +80,14 @@ impl Nftables {
             .is_some_and(|chain| chain.attributes.contains(&ChainAttribute::Policy(libc::NF_DROP as u32))))
     }
 
-    fn chain(
+    pub(super) fn chain(
         &mut self,
         family: NetfilterProtoFamily,
         table: &str,
         name: &str,
     ) -> io::Result<Option<ChainMessage>> {
         let attributes = vec![ChainAttribute::Table(table.into()), ChainAttribute::Name(name.into())];
-        let answers = match self
-            .0
-            .request(addressed(family, NfTablesMessage::GetChain(ChainMessage { attributes })), 0)
-        {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            answers => answers?,
-        };
-        Ok(answers.into_iter().find_map(|answer| match answer.inner {
-            NetfilterMessageInner::NfTables(NfTablesMessage::NewChain(chain)) => Some(chain),
-            _ => None,
-        }))
+        let answer = self.get(family, NfTablesMessage::GetChain(ChainMessage { attributes }))?;
+        Ok(if let Some(NfTablesMessage::NewChain(chain)) = answer { Some(chain) } else { None })
     }
 }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 
-use bootlace_model::network::PublicKey;
+use bootlace_model::key::PublicKey;
+use bootlace_netlink::Netlink;
 use ipnet::IpNet;
 use netlink_packet_generic::ctrl::nlas::GenlCtrlAttrs;
 use netlink_packet_generic::ctrl::{GenlCtrl, GenlCtrlCmd};
@@ -17,8 +18,7 @@ use netlink_packet_wireguard::{
 use rtnetlink::sys::protocols::NETLINK_GENERIC;
 
 use super::{Config, Peer, PrivateKey};
-use crate::bpf::layout::MARK_SEEN;
-use bootlace_netlink::Netlink;
+use crate::layout::MARK_SEEN;
 
 /// One attribute holds them all, and its length has 16 bits.
 const PEERS_PER_MESSAGE: usize = 128;
@@ -38,8 +38,8 @@ struct HeldPeer {
     pod_cidrs: BTreeSet<IpNet>,
 }
 
-/// Writes only what differs.
-pub fn configure(device: u32, key: &PrivateKey, config: &Config) -> io::Result<()> {
+/// Writes only what differs. A peer that has roamed keeps its endpoint, unless that differs from the `applied` one.
+pub fn configure(device: u32, key: &PrivateKey, config: &Config, applied: Option<&Config>) -> io::Result<()> {
     let (family, mut netlink) = (find_family()?, Netlink::open(NETLINK_GENERIC)?);
     let message = |cmd, mut attributes: Vec<_>| {
         attributes.insert(0, Attribute::IfIndex(device));
@@ -58,7 +58,7 @@ pub fn configure(device: u32, key: &PrivateKey, config: &Config) -> io::Result<(
         ];
         netlink.request(message(WireguardCmd::SetDevice, own), 0)?;
     }
-    for peers in changes(&held, config).chunks(PEERS_PER_MESSAGE) {
+    for peers in changes(&held, config, applied).chunks(PEERS_PER_MESSAGE) {
         netlink.request(message(WireguardCmd::SetDevice, vec![Attribute::Peers(peers.into())]), 0)?;
     }
     Ok(())
@@ -115,7 +115,7 @@ fn read_range(WireguardAllowedIp(attributes): &WireguardAllowedIp) -> Option<IpN
     IpNet::new(address?, length?).ok()
 }
 
-fn changes(held: &Held, config: &Config) -> Vec<WireguardPeer> {
+fn changes(held: &Held, config: &Config, applied: Option<&Config>) -> Vec<WireguardPeer> {
     let about = |key: &PublicKey, attributes: &[PeerAttribute]| {
         WireguardPeer([&[PeerAttribute::PublicKey(key.0)], attributes].concat())
     };
@@ -123,7 +123,11 @@ fn changes(held: &Held, config: &Config) -> Vec<WireguardPeer> {
     let mut changes: Vec<_> =
         gone.map(|key| about(key, &[PeerAttribute::Flags(WireguardPeerFlags::RemoveMe)])).collect();
     for (key, Peer { endpoint, pod_cidrs }) in &config.peers {
-        let wanted = HeldPeer { endpoint: Some(*endpoint), pod_cidrs: pod_cidrs.iter().copied().collect() };
+        let was_applied =
+            applied.and_then(|applied| applied.peers.get(key)).is_some_and(|it| it.endpoint == *endpoint);
+        let roamed = held.peers.get(key).and_then(|peer| peer.endpoint).filter(|_| was_applied);
+        let wanted =
+            HeldPeer { endpoint: roamed.or(Some(*endpoint)), pod_cidrs: pod_cidrs.iter().copied().collect() };
         if held.peers.get(key) != Some(&wanted) {
             let attributes = [
                 PeerAttribute::Flags(WireguardPeerFlags::ReplaceAllowedIps),
@@ -140,14 +144,14 @@ fn changes(held: &Held, config: &Config) -> Vec<WireguardPeer> {
     changes
 }
 
-fn range(block: &IpNet) -> WireguardAllowedIp {
-    let family = match block {
+fn range(cidr: &IpNet) -> WireguardAllowedIp {
+    let family = match cidr {
         IpNet::V4(_) => WireguardAddressFamily::Ipv4,
         IpNet::V6(_) => WireguardAddressFamily::Ipv6,
     };
     WireguardAllowedIp(vec![
         RangeAttribute::Family(family),
-        RangeAttribute::IpAddr(block.network()),
-        RangeAttribute::Cidr(block.prefix_len()),
+        RangeAttribute::IpAddr(cidr.network()),
+        RangeAttribute::Cidr(cidr.prefix_len()),
     ])
 }

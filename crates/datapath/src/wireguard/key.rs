@@ -2,7 +2,7 @@
 
 use std::io;
 
-use bootlace_model::network::PublicKey;
+use bootlace_model::key::PublicKey;
 use boringtun::x25519::{self, StaticSecret};
 use serde::{Deserialize, Serialize};
 

@@ -7,12 +7,12 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use bootlace_datapath::bpf::Role;
-use bootlace_datapath::net::{Network, WIREGUARD_DEVICE};
+use bootlace_datapath::net::Network;
 use bootlace_datapath::wireguard::{Config, WireGuard};
+use bootlace_model::host::{Host, WIREGUARD_DEVICE};
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};
-use bootlace_model::network::Host;
-use bootlace_model::probes::Way;
+use bootlace_model::probes::ProbePath;
 use bootlace_model::report::Encryption::Fallback;
 use bootlace_model::settings::RoutingMode;
 use nix::ifaddrs::getifaddrs;
@@ -88,7 +88,7 @@ fn the_fallback_over_tun_and_ipv6() {
 fn probes_and_a_packets_origin_cross_wireguard() {
     let cluster = Cluster::encrypted(Fallback, Link::Ethernet, Family::V4);
     for family in Family::BOTH {
-        probes(family, Way::Routed).into_iter().for_each(|probe| assert_answered(&cluster, probe));
+        probes(family, ProbePath::Routed).into_iter().for_each(|probe| assert_answered(&cluster, probe));
     }
     assert_a_nodes_address_admits_its_sockets_alone(cluster);
 }

@@ -1,18 +1,18 @@
 //! What needs a kernel with SCTP and WireGuard and without tcx, or a whole machine to itself.
 
-use std::collections::HashSet;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 
 use bootlace_datapath::bpf::Role;
 use bootlace_datapath::bpf::detach_all;
-use bootlace_datapath::bpf::layout::CT_NAT;
-use bootlace_datapath::net::{Network, WIREGUARD_DEVICE};
+use bootlace_datapath::layout::CT_NAT;
+use bootlace_datapath::net::Network;
 use bootlace_datapath::wireguard::{Config, Peer};
+use bootlace_model::host::WIREGUARD_DEVICE;
+use bootlace_model::key::PublicKey;
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Sctp, Tcp};
-use bootlace_model::network::PublicKey;
 use bootlace_model::report::Encryption::Kernel;
 use bootlace_model::settings::RoutingMode::{Native, Tunnel};
 
@@ -122,16 +122,15 @@ fn clsact_filters_are_attached_replaced_and_removed() {
 
     let node = &mut cluster.nodes[0];
     let (old, programs) = (filters(node), node.reload());
-    let hooks = node.attach(programs);
+    let mut hooks = node.attach(programs);
     let new = filters(node);
     assert_eq!((old.len(), new.len()), (2, 2));
     assert!(new.iter().all(|id| !old.contains(id)), "{old:?} became {new:?}");
     talk.exchange(100).unwrap();
 
     let devices = node.namespace.enter(|| Network::open().unwrap().read_host().unwrap().devices);
-    let but_the_uplink: HashSet<_> =
-        devices.iter().filter(|device| device.name != "uplink").map(|device| device.index).collect();
-    node.namespace.enter(|| hooks.detach_others(&devices, &but_the_uplink)).unwrap();
+    let uplink = devices.iter().find(|device| device.name == "uplink").unwrap();
+    node.namespace.enter(|| hooks.detach(uplink.index, Some(uplink))).unwrap();
     assert_eq!(filters(node), [""; 0]);
 
     // Another program's filter keeps its qdisc.

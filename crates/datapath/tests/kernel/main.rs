@@ -7,6 +7,7 @@
 mod encryption;
 mod fixture;
 mod guest;
+mod host;
 mod origins;
 mod packets;
 mod paths;

@@ -4,12 +4,12 @@ use std::fs;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bootlace_datapath::net::TUNNEL_DEVICE;
 use bootlace_datapath::prober::Prober;
+use bootlace_model::host::VXLAN_DEVICE;
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use bootlace_model::network::Path;
-use bootlace_model::probes::{Probe, Transport, Way};
+use bootlace_model::probes::{Outcome, Probe, ProbePath, Transport};
 use bootlace_model::settings::RoutingMode::Auto;
 
 use crate::fixture::addresses::*;
@@ -34,7 +34,7 @@ fn tunnelled(cluster: &Cluster, work: impl FnOnce()) -> [u64; 2] {
     let sent = |node: usize| -> u64 {
         let devices =
             cluster.nodes[node].namespace.enter(|| fs::read_to_string("/proc/thread-self/net/dev").unwrap());
-        let line = devices.lines().find(|line| line.contains(TUNNEL_DEVICE)).unwrap();
+        let line = devices.lines().find(|line| line.contains(VXLAN_DEVICE)).unwrap();
         line.split_whitespace().nth(10).unwrap().parse().unwrap()
     };
     let before = [0, 1].map(sent);
@@ -98,8 +98,8 @@ fn everything_is_carried_while_only_one_node_is_native() {
 pub fn assert_answered(cluster: &Cluster, probe: Probe) {
     let (node, began) = (&cluster.nodes[0], Instant::now());
     let mut prober = node.namespace.enter(Prober::open).unwrap();
-    prober.send(&node.maps, probe, Duration::ZERO);
-    while prober.take_answered(&node.maps, Duration::ZERO) != [probe] {
+    prober.send(&node.maps, probe, (), Duration::ZERO);
+    while prober.take_outcomes(&node.maps, Duration::ZERO) != [((), Outcome::Answered)] {
         assert!(
             began.elapsed() < TIMEOUT,
             "{probe:?} is lost: {:?}",
@@ -109,13 +109,13 @@ pub fn assert_answered(cluster: &Cluster, probe: Probe) {
     }
 }
 
-pub fn probes(family: Family, way: Way) -> [Probe; 3] {
+pub fn probes(family: Family, path: ProbePath) -> [Probe; 3] {
     let [source, destination] = [1, 2].map(|node| family.ip(gateway_ip(node)));
     [(Transport::Icmp, 1400), (Transport::Tcp, 0), (Transport::Udp, 1400)].map(|(transport, size)| Probe {
         transport,
         source,
         destination,
-        way,
+        path,
         size,
     })
 }
@@ -130,9 +130,9 @@ fn a_probe_is_answered_on_the_path_that_it_took() {
         {
             (0..2).for_each(|node| cluster.nodes[node].prove(proven));
             let ways = [
-                (Way::Tunnel, true),
-                (Way::Native(family.ip(FAR_HOST)), false),
-                (Way::Routed, proven.is_none()),
+                (ProbePath::Tunnel, true),
+                (ProbePath::Native(family.ip(FAR_HOST)), false),
+                (ProbePath::Routed, proven.is_none()),
             ];
             for (probe, by_tunnel) in
                 ways.into_iter().flat_map(|(way, it)| probes(family, way).map(|probe| (probe, it)))
@@ -141,7 +141,7 @@ fn a_probe_is_answered_on_the_path_that_it_took() {
                 assert_eq!(packets, [u64::from(by_tunnel); 2], "{probe:?} with {proven:?}");
             }
             let [source, destination] = [HOST, FAR_HOST].map(|node| family.ip(node));
-            assert_answered(&cluster, Probe { source, destination, ..probes(family, Way::Routed)[0] });
+            assert_answered(&cluster, Probe { source, destination, ..probes(family, ProbePath::Routed)[0] });
         }
         assert_eq!(
             cluster

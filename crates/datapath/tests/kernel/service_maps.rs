@@ -184,7 +184,7 @@ fn offer(table: &mut ServiceTable, family: Family, number: u32, backends: impl I
 #[track_caller]
 fn sync(bench: &mut Bench, table: &mut ServiceTable, model: &mut Model) {
     let keys = table.take_changes().unwrap_or_default();
-    assert_eq!(bench.node.services.sync(table, &keys), BTreeMap::new());
+    assert_eq!(bench.node.services.sync(table, &keys, true), BTreeMap::new());
     model.extend(table.frontends(&keys).filter_map(|(key, frontend)| Some((key, frontend?))));
     model.retain(|key, _| table.serves(key));
 }

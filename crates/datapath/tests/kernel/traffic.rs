@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use bootlace_datapath::bpf::layout::GATEWAY_MAC;
+use bootlace_datapath::layout::GATEWAY_MAC;
 use bootlace_model::net::Protocol::{Sctp, Tcp, Udp};
 use bootlace_model::net::{Family, Protocol};
 use bootlace_model::settings::RoutingMode::{Native, Tunnel};

@@ -1,17 +1,18 @@
-//! From the nodes and the host's own network to this node's routes and ranges.
+//! From the Nodes and the host's own network to this node's peers, routes and address ranges.
 
-mod barred;
-mod host;
-mod key;
+mod facts;
 mod mtu;
-mod owners;
+mod overlap;
+mod peer;
 mod plan;
-mod safety;
+mod protected;
+mod ranges;
 
-pub use host::{Address, Device, Host, Route, Via};
-pub use key::PublicKey;
-pub use plan::{Facts, Path, Peer, Plan, Range, RangeKind, SourceNat, Tunnels, gateway_ip, gateway_ip_for};
-pub use safety::{Verdict, judge_blocks};
+pub use facts::{Facts, LocalNode};
+pub use overlap::{Verdict, check_pod_cidrs};
+pub use peer::{NativeHop, Path, Peer};
+pub use plan::Plan;
+pub use ranges::{PlannedRoute, Range, RangeKind, SourceNat, Tunnels};
 
 #[cfg(test)]
 mod tests;

@@ -9,11 +9,13 @@ use ipnet::IpNet;
 
 use super::id_allocator::IdAllocator;
 use super::ranges::{Position, position, position_after, prefixes_between};
-use super::rules::MAX_PEER_SELECTORS;
 use crate::ipcache::IpCache;
 use crate::net::Protocol;
 use crate::objects::network_policy::{Peer, PeerSelector};
 use crate::objects::{NamedPort, Profile};
+
+/// How many distinct `from` and `to` lists the policies of one node's pods may have. It bounds an identity's size.
+pub const MAX_PEER_SELECTORS: usize = 4095;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Identity {

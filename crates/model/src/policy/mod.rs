@@ -15,7 +15,8 @@ mod tables;
 pub mod verdict;
 
 pub use compiler::{Compiler, LocalEndpoint};
-pub use rules::{MAX_PEER_SELECTORS, Refusal};
+pub use identities::MAX_PEER_SELECTORS;
+pub use rules::Refusal;
 pub use store::Policies;
 pub use tables::{PolicyKey, PortPrefix, Subject, Tables, Tracked, WILDCARD_IDENTITY};
 

@@ -6,8 +6,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::ipcache::IpCache;
-use crate::net::{Family, Protocol};
-use crate::network::gateway_ip_for;
+use crate::net::{Family, Protocol, gateway_ip};
 use crate::objects::{Change, EndpointSlice, Name, Node, Service};
 use crate::services::{Clients, Frontend, FrontendKey, HostPort, ServiceTable};
 use crate::settings::{ChainingMode, RoutingMode, Settings};
@@ -102,7 +101,7 @@ impl Network {
             }
             None => {
                 let has_it = |node: &Node| {
-                    node.addresses().chain(gateway_ip_for(&node.pod_cidrs, address)).any(|own| own == address)
+                    node.addresses().chain(node.pod_cidrs.iter().map(gateway_ip)).any(|own| own == address)
                 };
                 (None, self.nodes.iter().find(|(_, node)| has_it(node)).map(|(name, _)| name.name.clone()))
             }
@@ -333,7 +332,8 @@ impl Network {
     }
 
     fn gateway(&self, node: &str, family: Family) -> Result<IpAddr, NoPath> {
-        let gateway = self.node(node).and_then(|node| gateway_ip_for(&node.pod_cidrs, family.unspecified()));
+        let gateway =
+            self.node(node).and_then(|node| node.pod_cidrs.iter().map(gateway_ip).find(|ip| family.has(*ip)));
         gateway.ok_or_else(|| NoPath::UnknownNode(node.into(), family))
     }
 }

@@ -4,14 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::id_allocator::IdAllocator;
-use super::identities::{Identities, Identity, PortNames};
+use super::identities::{Identities, Identity, MAX_PEER_SELECTORS, PortNames};
 use super::store::Policies;
 use super::tables::{PolicyKey, PortPrefix, WILDCARD_IDENTITY};
 use crate::objects::network_policy::{Direction, PeerSelector, Policy, Port};
 use crate::objects::{Name, NamedPort, Profile};
-
-/// How many distinct `from` and `to` lists the policies of one node's pods may have. It bounds an identity's size.
-pub const MAX_PEER_SELECTORS: usize = 4095;
 
 /// Why a policy allows nothing on this node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

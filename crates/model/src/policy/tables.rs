@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use super::ranges::aligned_blocks;
 use crate::net::Protocol;
 use crate::objects::network_policy::Direction;
+use crate::versioned::{Seen, Version};
 
 /// Matches every peer, in addition to the peer's own identity.
 pub const WILDCARD_IDENTITY: u32 = 0;
@@ -20,6 +21,8 @@ pub struct Tables {
     /// Matched by longest prefix. Only a pod's entry nests inside another, and it includes that one's selectors.
     pub identities: Tracked<IpNet, u32>,
     pub allowed: Tracked<PolicyKey, ()>,
+    /// The version that the tracked changes start from.
+    base: Version,
 }
 
 /// A pod's rule sets. It has none for a direction in which it is not isolated.
@@ -78,6 +81,19 @@ impl Tables {
         })
     }
 
+    pub fn version(&self) -> Version {
+        let mut version = self.base;
+        if self.has_changes() {
+            version.bump();
+        }
+        version
+    }
+
+    /// Whether the tracked changes are all that a reader who has `seen` an earlier version lacks.
+    pub fn changes_suffice_for(&self, seen: Seen) -> bool {
+        seen.is(self.base) || seen.is(self.version())
+    }
+
     pub fn has_changes(&self) -> bool {
         !(self.subjects.changed.is_empty()
             && self.identities.changed.is_empty()
@@ -85,6 +101,7 @@ impl Tables {
     }
 
     pub fn forget_changes(&mut self) {
+        self.base = self.version();
         self.subjects.changed = HashSet::new();
         self.identities.changed = HashSet::new();
         self.allowed.changed = HashSet::new();

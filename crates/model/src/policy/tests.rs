@@ -70,7 +70,7 @@ impl Node {
         let changes = self.ipcache.take_changes();
         self.compiler.tables.forget_changes();
         self.compiler.compile(&self.policies, &self.ipcache, &changes, local);
-        let Tables { subjects, identities, allowed } = &self.compiler.tables;
+        let Tables { subjects, identities, allowed, .. } = &self.compiler.tables;
         [subjects.changes().len(), identities.changes().len(), allowed.changes().len()]
     }
 

@@ -2,15 +2,17 @@
 //!
 //! This decides only where our own new packets go. The datapath keeps both directions of a connection together.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{FAST, Probe, Probes, SLOW, Transport, Way};
-use crate::network::{Facts, Path, Peer, Plan, Route, Tunnels};
+use super::probe::{Outcome, Probe, ProbePath, Transport};
+use super::series::{FAST, NEVER, SLOW, Series};
+use crate::network::{Facts, Path, Peer, Tunnels};
 use crate::objects::Name;
 use crate::reason::Reason;
 use crate::report::Problem;
+use crate::versioned::Table;
 
 const HITS_TO_PROMOTE: u32 = 3;
 /// After a fall-back. It doubles with each further one, so a path that flaps is soon left alone.
@@ -18,6 +20,8 @@ const HOLD_DOWN: Duration = Duration::from_secs(10);
 const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(320);
 /// Stretches the slow interval in a large cluster, which keeps it to 25 peers a second.
 const SLOW_PER_PEER: Duration = Duration::from_millis(40);
+/// Between the first probes of new peers, so that a start in a large cluster causes no burst.
+const STAGGER: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
@@ -30,82 +34,80 @@ enum State {
 struct Track {
     underlay: IpAddr,
     /// Empty if some family has no native route to try.
-    probes: Vec<Probe>,
-    through_tunnel: Option<Probe>,
+    native: Vec<Series>,
+    /// Probed only while the peer is native.
+    tunnel: Option<Series>,
     state: State,
-    /// Known only while the peer is native.
-    tunnel_is_down: bool,
     held_until: Duration,
     next_hold_down: Duration,
+    due: Duration,
 }
 
 #[derive(Default)]
-pub struct Paths(BTreeMap<Name, Track>);
+pub struct Paths {
+    /// The peers that are off the tunnel.
+    pub proven: Table<Name, Path>,
+    tracks: BTreeMap<Name, Track>,
+    queue: BTreeSet<(Duration, Name)>,
+    next_start: Duration,
+    /// The peers that traffic went to lately.
+    busy: HashSet<IpAddr>,
+    warnings: BTreeMap<Name, Problem>,
+}
 
 impl Paths {
-    /// `plan` has every peer on the tunnel still. A peer that an earlier run routed natively stays so.
-    pub fn set_peers(&mut self, facts: &Facts, plan: &Plan, tunnels: Tunnels) {
-        let is_native = |route: &&Route| {
-            route.via.is_some_and(|via| ![tunnels.vxlan, tunnels.wireguard].contains(&Some(via.device)))
+    /// A peer that an earlier run routed natively stays so.
+    pub fn set_peer(&mut self, facts: &Facts, pod_mtu: u32, name: &Name, peer: Option<&Peer>, now: Duration) {
+        let known = self.take(name);
+        let Some(peer) = peer.filter(|peer| facts.settings.paths_vary() && !peer.path.is_encrypted()) else {
+            self.proven.set(name.clone(), None);
+            self.warnings.remove(name);
+            return;
         };
-        let routed: HashSet<_> =
-            facts.host.own_routes.iter().filter(is_native).map(|route| route.destination).collect();
-        let mut known = std::mem::take(&mut self.0);
-        for peer in plan.peers.iter().filter(|peer| facts.settings.paths_vary() && peer.path == Path::Tunnel)
+        let mut track = known.unwrap_or_else(|| Track::new(is_routed_natively(facts, peer)));
+        track.set_probes(facts, pod_mtu, peer);
+        if track.native.iter().any(Series::is_unsent) {
+            track.due = self.next_start.max(now);
+            self.next_start = track.due + STAGGER;
+        }
+        self.put(name.clone(), track);
+    }
+
+    pub fn set_busy(&mut self, busy: HashSet<IpAddr>) {
+        let is_newly_busy =
+            |track: &Track| busy.contains(&track.underlay) && !self.busy.contains(&track.underlay);
+        let woken =
+            self.tracks.iter().filter(|(_, track)| is_newly_busy(track)).map(|(name, _)| name.clone());
+        woken.collect::<Vec<_>>().iter().for_each(|name| self.wake(name, |_| ()));
+        self.busy = busy;
+    }
+
+    pub fn record(&mut self, peer: &Name, probe: &Probe, outcome: Outcome) {
+        self.wake(peer, |track| {
+            track.native.iter_mut().chain(&mut track.tunnel).for_each(|series| series.record(probe, outcome));
+        });
+    }
+
+    /// Returns when it is next due.
+    pub fn advance(&mut self, now: Duration, mut send: impl FnMut(&Name, Probe)) -> Duration {
+        let slow = SLOW.max(SLOW_PER_PEER.saturating_mul(self.tracks.len() as u32));
+        while let Some((_, name)) = self.queue.first().filter(|(due, _)| *due <= now).cloned()
+            && let Some(mut track) = self.take(&name)
         {
-            let natively = |probe: Probe| {
-                let (address, _) = facts.native_way(&peer.name, probe.destination)?;
-                // Some firewalls drop a SYN that has data.
-                let size = if probe.transport == Transport::Tcp { 0 } else { plan.pod_mtu };
-                Some(Probe { way: Way::Native(address), size, ..probe })
-            };
-            let echoes = || Probe::along_pod_path(facts, peer);
-            let probes: Option<Vec<_>> = echoes().flat_map(Probe::by_each_transport).map(natively).collect();
-            let mut track = known.remove(&peer.name).unwrap_or_else(|| Track {
-                underlay: peer.underlay,
-                probes: Vec::new(),
-                through_tunnel: None,
-                tunnel_is_down: false,
-                state: if peer.pod_cidrs.iter().all(|block| routed.contains(block)) {
-                    State::Native
-                } else {
-                    State::Untried
-                },
-                held_until: Duration::ZERO,
-                next_hold_down: HOLD_DOWN,
-            });
-            (track.underlay, track.probes) = (peer.underlay, probes.unwrap_or_default());
-            track.through_tunnel = echoes().next().map(|echo| Probe { way: Way::Tunnel, ..echo });
-            if track.probes.is_empty() {
-                track.state = State::Unproven;
-            }
-            self.0.insert(peer.name.clone(), track);
+            track.decide(now);
+            track.due =
+                track.probe(self.busy.contains(&track.underlay), slow, now, |probe| send(&name, probe));
+            self.put(name, track);
         }
+        self.queue.first().map_or(NEVER, |(due, _)| *due)
     }
 
-    /// `busy` holds the peers that traffic went to lately. Returns whether any peer's path has changed.
-    pub fn advance(&mut self, probes: &mut Probes, busy: &HashSet<IpAddr>, now: Duration) -> bool {
-        let slow = SLOW.max(SLOW_PER_PEER.saturating_mul(self.0.len() as u32));
-        let mut changed = false;
-        for track in self.0.values_mut().filter(|track| !track.probes.is_empty()) {
-            let before = track.proven();
-            track.advance(probes, before.is_some() && busy.contains(&track.underlay), slow, now);
-            changed |= before != track.proven();
-        }
-        changed
-    }
-
-    /// `None` for a peer that stays on the tunnel.
-    pub fn proven(&self, peer: &Name) -> Option<Path> {
-        self.0.get(peer)?.proven()
-    }
-
-    pub(super) fn why(&self, peer: &Peer) -> &'static str {
-        match self.0.get(&peer.name) {
+    pub fn why(&self, name: &Name, peer: &Peer) -> &'static str {
+        match self.tracks.get(name) {
             None if peer.path == Path::WireGuard => "encryption is on",
             None if peer.path == Path::None => "it has no key of its own",
             None => "routingMode says so",
-            Some(track) if track.probes.is_empty() => "no route to try natively",
+            Some(track) if track.native.is_empty() => "no route to try natively",
             Some(track) => match track.state {
                 State::Untried => "the native path is being tried",
                 State::Native => "full-size native probes pass",
@@ -115,47 +117,97 @@ impl Paths {
         }
     }
 
-    /// Many networks never carry pod addresses, and that is no news. One that stopped is.
-    pub fn warnings(&self) -> impl Iterator<Item = Problem> {
-        self.0.iter().filter_map(|(name, track)| match track.state {
-            State::Lost => Some(Problem::new(
-                Reason::NativePathLost,
-                format!("the native path to node {name} stopped working, so its traffic goes through the tunnel"),
-                "if the node is up, restore the network's route to its pod block; the path is tried again by itself",
-            )),
-            State::Native if track.tunnel_is_down => Some(Problem::new(
-                Reason::TunnelLost,
-                format!("the tunnel to node {name} does not work, so its traffic has nothing to fall back to"),
-                "if the node is up, allow the UDP port tunnelPort between all nodes, in both directions",
-            )),
-            _ => None,
-        })
+    pub fn warnings(&self) -> impl Iterator<Item = &Problem> {
+        self.warnings.values()
+    }
+
+    fn wake(&mut self, name: &Name, change: impl FnOnce(&mut Track)) {
+        if let Some(mut track) = self.take(name) {
+            change(&mut track);
+            self.put(name.clone(), Track { due: Duration::ZERO, ..track });
+        }
+    }
+
+    fn take(&mut self, name: &Name) -> Option<Track> {
+        let (name, track) = self.tracks.remove_entry(name)?;
+        self.queue.remove(&(track.due, name));
+        Some(track)
+    }
+
+    fn put(&mut self, name: Name, track: Track) {
+        self.proven.set(name.clone(), track.proven());
+        match track.warning(&name) {
+            Some(warning) => self.warnings.insert(name.clone(), warning),
+            None => self.warnings.remove(&name),
+        };
+        self.queue.insert((track.due, name.clone()));
+        self.tracks.insert(name, track);
     }
 }
 
+fn is_routed_natively(facts: &Facts, peer: &Peer) -> bool {
+    let is_native = |device| {
+        let Tunnels { vxlan, wireguard } = Tunnels::of(facts.host);
+        ![vxlan, wireguard].contains(&Some(device))
+    };
+    let routes = peer.pod_cidrs.iter().map(|cidr| facts.host.own_routes.get(cidr));
+    routes.map(|route| route?.next_hops.first()).all(|hop| hop.is_some_and(|hop| is_native(hop.device)))
+}
+
 impl Track {
+    fn new(is_native: bool) -> Self {
+        Self {
+            underlay: [0; 4].into(),
+            native: Vec::new(),
+            tunnel: None,
+            state: if is_native { State::Native } else { State::Untried },
+            held_until: Duration::ZERO,
+            next_hold_down: HOLD_DOWN,
+            due: NEVER,
+        }
+    }
+
+    fn set_probes(&mut self, facts: &Facts, pod_mtu: u32, peer: &Peer) {
+        let natively = |probe: Probe| {
+            // Some firewalls drop a SYN that has data.
+            let size = if probe.transport == Transport::Tcp { 0 } else { pod_mtu };
+            Some(Probe {
+                path: ProbePath::Native(peer.native_hop(probe.destination)?.address),
+                size,
+                ..probe
+            })
+        };
+        let echoes = || Probe::along_pod_path(facts.local, peer);
+        let native: Option<Vec<_>> = echoes().flat_map(Probe::by_each_transport).map(natively).collect();
+        let tunnel = echoes().next().map(|echo| Probe { path: ProbePath::Tunnel, ..echo });
+        self.underlay = peer.underlay;
+        self.native = Series::carry_over(&self.native, native.unwrap_or_default());
+        self.tunnel = Series::carry_over(self.tunnel.as_slice(), tunnel).pop();
+        if self.native.is_empty() {
+            self.state = State::Unproven;
+        }
+    }
+
+    fn tunnel_is_down(&self) -> bool {
+        self.tunnel.is_some_and(|series| series.has_failed())
+    }
+
     fn proven(&self) -> Option<Path> {
-        let path = if self.tunnel_is_down { Path::Native } else { Path::NativeOrTunnel };
+        let path = if self.tunnel_is_down() { Path::Native } else { Path::NativeOrTunnel };
         (self.state == State::Native).then_some(path)
     }
 
-    fn advance(&mut self, probes: &mut Probes, is_busy: bool, slow: Duration, now: Duration) {
-        let may_promote = self.state != State::Native && now >= self.held_until;
-        let is_promising = may_promote && self.probes.iter().all(|probe| probes.standing(probe).hits > 0);
-        // Each SYN or datagram is a new connection to every firewall on the way, so only echoes are sent often.
-        let mut watch = |probe: &Probe| {
-            let is_urgent = is_promising || (is_busy && probe.transport == Transport::Icmp);
-            probes.watch(*probe, if is_urgent { FAST } else { slow }, now)
-        };
-        let standings: Vec<_> = self.probes.iter().map(&mut watch).collect();
-        let tunnel = self.through_tunnel.as_ref().filter(|_| self.state == State::Native).map(watch);
-        self.tunnel_is_down = tunnel.is_some_and(|standing| standing.has_failed());
-        let failed = standings.iter().any(|standing| standing.has_failed());
+    fn may_promote(&self, now: Duration) -> bool {
+        self.state != State::Native && now >= self.held_until && !self.native.is_empty()
+    }
+
+    fn decide(&mut self, now: Duration) {
+        let failed = self.native.iter().any(Series::has_failed);
         match self.state {
             // What still passes natively would be lost too.
-            State::Native if self.tunnel_is_down => {}
+            State::Native if self.tunnel_is_down() => {}
             State::Native if failed => {
-                // A path that held for long is forgiven its past.
+                // A path that has held for long starts again from the shortest hold-down.
                 if now > self.held_until + LONGEST_HOLD_DOWN {
                     self.next_hold_down = HOLD_DOWN;
                 }
@@ -163,10 +215,54 @@ impl Track {
                 self.next_hold_down = LONGEST_HOLD_DOWN.min(2 * self.next_hold_down);
             }
             State::Untried if failed => self.state = State::Unproven,
-            _ if may_promote && standings.iter().all(|standing| standing.hits >= HITS_TO_PROMOTE) => {
+            _ if self.may_promote(now) && self.native.iter().all(|series| series.hits >= HITS_TO_PROMOTE) => {
                 self.state = State::Native;
             }
             _ => {}
+        }
+        if self.state != State::Native {
+            self.tunnel = self.tunnel.map(|series| Series::new(series.probe));
+        }
+    }
+
+    /// Returns when it is next due.
+    fn probe(
+        &mut self,
+        is_busy: bool,
+        slow: Duration,
+        now: Duration,
+        mut send: impl FnMut(Probe),
+    ) -> Duration {
+        let is_native = self.state == State::Native;
+        let is_promising = self.may_promote(now) && self.native.iter().all(|series| series.hits > 0);
+        let all = self.native.iter_mut().chain(self.tunnel.as_mut().filter(|_| is_native));
+        let deadlines = all.map(|series| {
+            // Each SYN or datagram is a new connection to every firewall on the way, so only echoes are sent often.
+            let is_urgent =
+                is_promising || (is_native && is_busy && series.probe.transport == Transport::Icmp);
+            series.advance(if is_urgent { FAST } else { slow }, now, &mut send)
+        });
+        deadlines.chain((now < self.held_until).then_some(self.held_until)).min().unwrap_or(NEVER)
+    }
+
+    /// Many networks never carry pod addresses, which is no fault. Only a path that stopped gets a warning.
+    fn warning(&self, name: &Name) -> Option<Problem> {
+        match self.state {
+            State::Lost => Some(Problem::new(
+                Reason::NativePathLost,
+                format!(
+                    "the native path to node {name} stopped working, so its traffic goes through the tunnel"
+                ),
+                "if the node is up, restore the network's route to its pod CIDR; the path is tried again by itself",
+            )),
+            State::Native if self.tunnel_is_down() => Some(Problem::new(
+                Reason::TunnelLost,
+                format!(
+                    "the tunnel to node {name} does not work, so its traffic has nothing to fall back to"
+                ),
+                "if the node is up, allow the UDP port tunnelPort between all nodes, in both directions",
+            )),
+            _ => None,
         }
     }
 }

@@ -1,96 +1,152 @@
 //! Whether pods' packets reach each of a sample of peers, and if not, why.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{FAST, Paths, Probe, Probes, SLOW, Transport, rendezvous_score};
+use super::probe::{Outcome, Probe, Transport};
+use super::rendezvous;
+use super::series::{FAST, NEVER, SLOW, Series};
 use crate::net::Family;
-use crate::network::{Facts, Path, Peer};
+use crate::network::{LocalNode, Path, Peer, Plan};
+use crate::objects::Name;
 use crate::reason::Reason;
-use crate::report::{PeerReport, Problem, Reach};
+use crate::report::{Problem, Reach};
 use crate::settings::Settings;
 
 /// How many peers a node reports on, however large the cluster.
 pub(super) const SAMPLE: usize = 16;
 
-struct Watched {
-    peer: Peer,
-    pod_path: Vec<Probe>,
-    underlay: Option<Probe>,
-    reach: Reach,
-    /// What is lost, if other probes pass.
-    filtered: Option<Transport>,
+#[derive(Default)]
+pub struct Reachability {
+    /// Each node ranks its peers differently, and a node that joins displaces one member of a sample at most.
+    ranked: BTreeSet<(u64, Name)>,
+    pub sample: BTreeMap<Name, Watched>,
 }
 
 #[derive(Default)]
-pub struct Reachability(Vec<Watched>);
+pub struct Watched {
+    /// Small probes, by every transport.
+    pod_path: Vec<Series>,
+    /// Echoes of the pods' MTU.
+    full_size: Vec<Series>,
+    /// To the node's own address, only to tell why the pod path fails.
+    underlay: Option<Series>,
+}
 
 impl Reachability {
-    pub fn set_peers(&mut self, facts: &Facts, peers: &[Peer]) {
-        // Each node draws another sample, and a node that joins displaces one member at most.
-        let mut sample: Vec<_> = peers.iter().collect();
-        sample.sort_by_cached_key(|peer| rendezvous_score(&facts.me.name, &peer.name.name));
-        sample.truncate(SAMPLE);
-        sample.sort_by_key(|peer| &peer.name);
-
-        let watch = |peer: &Peer| {
-            let own = facts.underlay.iter().find(|own| Family::of(**own).has(peer.underlay));
-            let known = self.0.iter().find(|known| known.peer.name == peer.name);
-            Watched {
-                pod_path: Probe::along_pod_path(facts, peer).flat_map(Probe::by_each_transport).collect(),
-                underlay: own.map(|own| Probe::echo(*own, peer.underlay)),
-                reach: known.map_or(Reach::Probing, |known| known.reach),
-                filtered: known.and_then(|known| known.filtered),
-                peer: peer.clone(),
-            }
-        };
-        self.0 = sample.into_iter().map(watch).collect();
+    pub fn set_peer(&mut self, me: &Name, name: &Name, exists: bool) {
+        let entry = (rendezvous::score(&me.name, &name.name), name.clone());
+        let _ = if exists { self.ranked.insert(entry) } else { self.ranked.remove(&entry) };
     }
 
-    pub fn advance(&mut self, probes: &mut Probes, now: Duration) {
-        for watched in &mut self.0 {
-            let interval = if watched.reach == Reach::Reached { SLOW } else { FAST };
-            let standings: Vec<_> =
-                watched.pod_path.iter().map(|probe| probes.watch(*probe, interval, now)).collect();
-            // The node's own address matters only for telling why the pod path fails.
-            let underlay = watched.underlay.filter(|_| standings.iter().any(|standing| standing.misses > 0));
-            let node_answers = underlay.is_some_and(|probe| probes.watch(probe, FAST, now).hits > 0);
-            let with = |transport| {
-                let all = watched.pod_path.iter().zip(&standings);
-                all.filter(move |(probe, _)| probe.transport == transport).map(|(_, standing)| standing)
+    pub fn peers(&self) -> impl Iterator<Item = &Name> {
+        self.ranked.iter().map(|(_, name)| name)
+    }
+
+    pub fn resample(&mut self, local: &LocalNode, plan: &Plan) {
+        let mut before = std::mem::take(&mut self.sample);
+        for (name, peer) in
+            self.ranked.iter().filter_map(|(_, name)| plan.peers.get_key_value(name)).take(SAMPLE)
+        {
+            let (held, echoes) =
+                (before.remove(name).unwrap_or_default(), || Probe::along_pod_path(local, peer));
+            let own = local.underlay.iter().find(|own| Family::of(**own).has(peer.underlay));
+            let to_node = own.map(|own| Probe::echo(*own, peer.underlay));
+            let watched = Watched {
+                pod_path: Series::carry_over(&held.pod_path, echoes().flat_map(Probe::by_each_transport)),
+                full_size: Series::carry_over(
+                    &held.full_size,
+                    echoes().map(|it| Probe { size: *plan.pod_mtu, ..it }),
+                ),
+                underlay: Series::carry_over(held.underlay.as_slice(), to_node).pop(),
             };
-            let some_pass =
-                Transport::ALL.into_iter().any(|transport| with(transport).all(|standing| standing.hits > 0));
-            let is_lost =
-                |transport: &Transport| some_pass && with(*transport).any(|standing| standing.has_failed());
-            watched.filtered = Transport::ALL.into_iter().find(is_lost);
-            watched.reach = match standings.iter().any(|standing| standing.has_failed()) {
-                true if node_answers || some_pass => Reach::Blocked,
-                true => Reach::Silent,
-                false if standings.iter().all(|standing| standing.ever_answered) => Reach::Reached,
-                false => Reach::Probing,
-            };
+            self.sample.insert(name.clone(), watched);
         }
     }
 
-    pub fn reports(&self, paths: &Paths, settings: &Settings) -> Vec<PeerReport> {
-        let report = |Watched { peer, reach, filtered, .. }: &Watched| PeerReport {
-            node: peer.name.to_string(),
-            underlay: peer.underlay,
-            path: peer.path.to_string(),
-            why: paths.why(peer).into(),
-            reach: *reach,
-            problem: explain(peer, *reach, *filtered, settings),
-        };
-        self.0.iter().map(report).collect()
+    pub fn record(&mut self, peer: &Name, probe: &Probe, outcome: Outcome) {
+        if let Some(Watched { pod_path, full_size, underlay }) = self.sample.get_mut(peer) {
+            pod_path
+                .iter_mut()
+                .chain(full_size)
+                .chain(underlay)
+                .for_each(|series| series.record(probe, outcome));
+        }
+    }
+
+    /// Returns when it is next due.
+    pub fn advance(&mut self, now: Duration, mut send: impl FnMut(&Name, Probe)) -> Duration {
+        let advance =
+            |(name, watched): (&Name, &mut Watched)| watched.advance(now, |probe| send(name, probe));
+        self.sample.iter_mut().map(advance).min().unwrap_or(NEVER)
     }
 }
 
+impl Watched {
+    fn advance(&mut self, now: Duration, mut send: impl FnMut(Probe)) -> Duration {
+        let interval = if self.reach() == Reach::Reached { SLOW } else { FAST };
+        let pod_path = self.pod_path.iter_mut().chain(&mut self.full_size);
+        let due = pod_path.map(|series| series.advance(interval, now, &mut send)).min().unwrap_or(NEVER);
+        match &mut self.underlay {
+            Some(series) if self.pod_path.iter().any(|series| series.misses > 0) => {
+                return due.min(series.advance(FAST, now, &mut send));
+            }
+            Some(series) => *series = Series::new(series.probe),
+            None => {}
+        }
+        due
+    }
+
+    pub fn reach(&self) -> Reach {
+        let all = || self.pod_path.iter().chain(&self.full_size);
+        let node_answers = self.underlay.is_some_and(|series| series.hits > 0);
+        match all().any(Series::has_failed) {
+            true if node_answers || self.some_transport_passes() => Reach::Blocked,
+            true => Reach::Silent,
+            false if all().all(|series| series.ever_answered) => Reach::Reached,
+            false => Reach::Probing,
+        }
+    }
+
+    fn by(&self, transport: Transport) -> impl Iterator<Item = &Series> {
+        self.pod_path.iter().filter(move |series| series.probe.transport == transport)
+    }
+
+    fn some_transport_passes(&self) -> bool {
+        Transport::ALL.into_iter().any(|transport| self.by(transport).all(|series| series.hits > 0))
+    }
+
+    pub fn problem(&self, name: &Name, peer: &Peer, settings: &Settings) -> Option<Problem> {
+        let small_ones_pass = self.pod_path.iter().all(|series| series.hits > 0);
+        let too_large = self.full_size.iter().find(|series| small_ones_pass && series.has_failed());
+        let is_lost = |transport: &Transport| self.by(*transport).any(Series::has_failed);
+        let filtered = Transport::ALL.into_iter().filter(|_| self.some_transport_passes()).find(is_lost);
+        match too_large {
+            Some(series) => Some(path_mtu_problem(name, series.probe.size)),
+            None => explain(name, peer, self.reach(), filtered, settings),
+        }
+    }
+}
+
+fn path_mtu_problem(name: &Name, size: u32) -> Problem {
+    Problem::new(
+        Reason::PathMtuTooSmall,
+        format!(
+            "pods' packets of {size} bytes are lost between this node and node {name}, while small ones pass"
+        ),
+        "give all nodes' network cards, and the network between them, one MTU, or set the chart's MTU to the smallest",
+    )
+}
+
+/// `filtered` is the transport that is lost, if others pass.
 fn explain(
-    Peer { name, underlay, path, key, wireguard_port, .. }: &Peer,
+    name: &Name,
+    peer: &Peer,
     reach: Reach,
     filtered: Option<Transport>,
     settings: &Settings,
 ) -> Option<Problem> {
+    let Peer { underlay, path, key, wireguard_port, .. } = peer;
     const ROLLOUT: &str = "let the rollout finish; if it has, see that node's agent";
     let allow = |port| format!("allow UDP port {port} between all nodes, in both directions");
     let (lost, fix) = match path {
@@ -120,7 +176,7 @@ fn explain(
         }
         Path::Native | Path::NativeOrTunnel => (
             "packets between pod addresses are lost".into(),
-            "have the network route each pod block to its node and allow pod addresses as sources, \
+            "have the network route each pod CIDR to its node and allow pod addresses as sources, \
              or use routingMode: tunnel"
                 .into(),
         ),
@@ -142,23 +198,24 @@ fn explain(
 
 #[test]
 fn a_lost_peer_is_explained_by_who_encrypts() {
-    let key = Some(crate::network::PublicKey([2; 32]));
+    let key = Some(crate::key::PublicKey([2; 32]));
     for (path, key, reason, words) in [
         (Path::WireGuard, key, Reason::PodPathBlocked, "WireGuard on UDP port 51871"),
         (Path::None, None, Reason::PeerWithoutKey, "node n2 has published no"),
         (Path::None, key, Reason::PeerKeyShared, "node n2 has the same"),
         (Path::Tunnel, None, Reason::PodPathBlocked, "VXLAN on UDP port 8472"),
     ] {
-        let name = crate::objects::Name::new("", "n2");
         let peer = Peer {
-            name,
+            native_hops: Vec::new(),
+            mtu: 1450,
             underlay: [172, 30, 0, 2].into(),
             pod_cidrs: Vec::new(),
             key,
             wireguard_port: 51871,
             path,
         };
-        let problem = explain(&peer, Reach::Blocked, None, &Settings::default()).unwrap();
+        let problem =
+            explain(&Name::new("", "n2"), &peer, Reach::Blocked, None, &Settings::default()).unwrap();
         assert!(problem.reason == reason && problem.message.contains(words), "{problem:?}");
     }
 }

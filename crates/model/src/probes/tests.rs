@@ -1,12 +1,16 @@
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
 
 use super::*;
-use crate::network::{Address, Device, Host, Path, Plan, Route, Tunnels, Via};
+use crate::host::{Device, Host, NextHop, Route, Snapshot};
+use crate::network::{Facts, LocalNode, Path, Plan};
 use crate::objects::{Name, Node, NodeClaim};
 use crate::reason::Reason;
-use crate::report::Reach;
+use crate::report::{PeerReport, Reach};
 use crate::services::Eligible;
 use crate::settings::Settings;
+use crate::versioned::Table;
 
 const ROUND: Duration = Duration::from_millis(100);
 const VIP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(172, 30, 9, 9));
@@ -29,84 +33,87 @@ fn target(probe: &Probe) -> u8 {
 }
 
 fn is_native(probe: &Probe) -> bool {
-    matches!(probe.way, Way::Native(_))
+    matches!(probe.path, ProbePath::Native(_))
 }
 
 /// One node's view of a cluster on one link.
 #[derive(Default)]
 struct Prober {
     now: Duration,
-    probes: Probes,
-    reach: Reachability,
-    paths: Paths,
-    announcer: Announcer,
-    busy: HashSet<IpAddr>,
+    plan: Plan,
+    monitor: Monitor,
+    /// Each with the time at which it is known.
+    outcomes: Vec<(Duration, Request, Outcome)>,
     sent: Vec<Probe>,
 }
 
 impl Prober {
     fn new(me: u8, size: u8, eligible: Eligible, held: &[IpAddr]) -> Self {
+        let pod_cidrs = |number: u8| vec![format!("10.42.{number}.0/24").parse().unwrap()];
         let node = |number: u8| {
-            let pod_cidrs = vec![format!("10.42.{number}.0/24").parse().unwrap()];
             let claim = NodeClaim {
                 underlay: vec![underlay(number)],
-                pod_cidrs: pod_cidrs.clone(),
+                pod_cidrs: pod_cidrs(number),
                 ..NodeClaim::default()
             };
-            (name(number), Node { pod_cidrs, claim, ..Node::default() })
+            (name(number), Node { pod_cidrs: pod_cidrs(number), claim, ..Node::default() })
         };
-        let nodes: BTreeMap<_, _> = (1..=size).map(node).collect();
-        let own = Address { net: ipnet::IpNet::new_assert(underlay(me), 16), fleeting: false };
-        let host = Host {
-            devices: vec![Device { index: 2, mtu: 1500, addresses: vec![own], ..Device::default() }],
-            routes: vec![Route::new(own.net.trunc(), Some(Via { device: 2, gateway: None }), None)],
-            own_routes: Vec::new(),
-        };
-        let NodeClaim { underlay, pod_cidrs, .. } = &nodes[&name(me)].claim;
+        let own = ipnet::IpNet::new_assert(underlay(me), 16);
+        let host = Host::from(Snapshot {
+            devices: vec![Device { index: 2, mtu: 1500, addresses: vec![own.into()], ..Device::default() }],
+            routes: vec![Route { metric: 0, ..Route::own(own.trunc(), Some(NextHop::on_link(2)), None) }],
+            ..Snapshot::default()
+        });
         let facts = Facts {
             settings: &Settings::default(),
             me: &name(me),
-            nodes: &nodes,
+            local: &LocalNode {
+                underlay: vec![underlay(me)],
+                pod_cidrs: pod_cidrs(me),
+                ..LocalNode::default()
+            },
+            nodes: &(1..=size).map(node).collect(),
             host: &host,
-            underlay,
-            pod_cidrs,
-            pod_ranges: &[],
-            service_ranges: &[],
-            api_server: None,
         };
-        let plan = Plan::new(&facts);
-        let mut prober =
-            Self { announcer: Announcer::resume(held.iter().copied().collect()), ..Self::default() };
-        prober.reach.set_peers(&facts, &plan.peers);
-        prober.paths.set_peers(&facts, &plan, Tunnels::default());
-        prober.announcer.set_addresses(&facts, &plan.peers, &[(VIP, eligible)].into());
+        let (mut prober, mut balanced) =
+            (Self { plan: Plan::new(&facts, |_| None), ..Self::default() }, Table::default());
+        balanced.set(VIP, Some(eligible));
+        prober.monitor.resume(held.iter().copied().collect());
+        prober.monitor.follow(&facts, &prober.plan, &balanced, Duration::ZERO);
         prober
     }
 
+    /// Like the agent, it wakes only for an outcome or a deadline.
     fn run(&mut self, seconds: f32, passes: impl Fn(&Probe) -> bool) -> &mut Self {
         self.sent.clear();
-        let end = self.now + Duration::from_secs_f32(seconds);
+        let end = self.now + Duration::from_millis((seconds * 1000.0).round() as u64);
         while self.now < end {
-            self.announcer.advance(&mut self.probes, self.now);
-            self.reach.advance(&mut self.probes, self.now);
-            self.paths.advance(&mut self.probes, &self.busy, self.now);
-            for probe in self.probes.end_round() {
-                self.sent.push(probe);
-                if passes(&probe) {
-                    self.probes.answered(&probe);
-                }
+            for (_, request, outcome) in self.outcomes.extract_if(.., |(at, ..)| *at <= self.now) {
+                self.monitor.record(&request, outcome);
+            }
+            let is_due = self.monitor.next_deadline().is_some_and(|due| due <= self.now);
+            for request in if is_due { self.monitor.advance(self.now) } else { Vec::new() } {
+                self.sent.push(request.probe);
+                self.outcomes.push(match passes(&request.probe) {
+                    true => (self.now + ROUND, request, Outcome::Answered),
+                    false => (self.now + ANSWER_TIME, request, Outcome::Lost),
+                });
             }
             self.now += ROUND;
         }
         self
     }
 
-    fn report(&self) -> crate::report::PeerReport {
-        self.reach.reports(&self.paths, &Settings::default()).remove(0)
+    fn report(&self) -> PeerReport {
+        self.monitor.reports(&self.plan, &Settings::default()).remove(0)
+    }
+
+    fn proven(&self) -> Option<Path> {
+        self.monitor.proven().get(&name(2)).copied()
     }
 
     fn goes_native(&self) -> bool {
-        self.paths.proven(&name(2)).is_some()
+        self.proven().is_some()
     }
 }
 
@@ -128,15 +135,27 @@ fn a_blocked_port_is_told_from_a_dead_node() {
 #[test]
 fn a_large_cluster_is_sampled_and_probed_without_a_burst() {
     let mut node = Prober::new(1, 250, Some(BTreeSet::new()), &[]);
-    assert_eq!(node.run(0.05, |_| true).sent.len(), ROUND_BUDGET);
-    assert_eq!(node.reach.reports(&node.paths, &Settings::default()).len(), reach::SAMPLE);
+    let largest_round = (0..100).map(|_| node.run(0.1, |_| true).sent.len()).max().unwrap();
+    assert!(largest_round <= 200, "{largest_round} of the 747 native probes went out at once");
+    assert_eq!(node.monitor.proven().len(), 249);
+    assert_eq!(node.monitor.reports(&node.plan, &Settings::default()).len(), reach::SAMPLE);
+}
+
+#[test]
+fn a_path_that_loses_only_full_size_packets_is_named() {
+    let mut node = pair();
+    let report = node.run(3.0, |probe| probe.size <= 1400).report();
+    let problem = report.problem.unwrap();
+    assert_eq!((report.reach, problem.reason), (Reach::Blocked, Reason::PathMtuTooSmall));
+    assert!(problem.message.contains("1450 bytes"), "{}", problem.message);
+    assert_eq!(node.run(2.0, |_| true).report().reach, Reach::Reached);
 }
 
 #[test]
 fn a_native_path_must_carry_full_size_probes() {
     let mut node = pair();
     assert!(!node.run(30.0, |probe| probe.size < 1450).goes_native());
-    assert_eq!((node.report().why.as_str(), node.paths.warnings().count()), ("native probes are lost", 0));
+    assert_eq!((node.report().why.as_str(), node.monitor.warnings().count()), ("native probes are lost", 0));
     assert!(node.run(7.0, |_| true).goes_native());
 }
 
@@ -164,9 +183,9 @@ fn a_path_must_carry_every_transport() {
 #[test]
 fn nothing_stays_on_or_falls_back_to_a_tunnel_that_is_down() {
     let mut node = pair();
-    assert_eq!(node.run(7.0, |_| true).paths.proven(&name(2)), Some(Path::NativeOrTunnel));
-    assert_eq!(node.run(7.0, is_native).paths.proven(&name(2)), Some(Path::Native));
-    assert_eq!(node.paths.warnings().next().unwrap().reason, Reason::TunnelLost);
+    assert_eq!(node.run(7.0, |_| true).proven(), Some(Path::NativeOrTunnel));
+    assert_eq!(node.run(7.0, is_native).proven(), Some(Path::Native));
+    assert_eq!(node.monitor.warnings().next().unwrap().reason, Reason::TunnelLost);
     assert!(node.run(7.0, |probe| is_native(probe) && probe.transport == Transport::Tcp).goes_native());
     assert!(!node.run(7.0, |probe| !is_native(probe)).goes_native());
 }
@@ -174,11 +193,11 @@ fn nothing_stays_on_or_falls_back_to_a_tunnel_that_is_down() {
 #[test]
 fn a_busy_peer_falls_back_within_three_seconds_and_returns_after_a_growing_hold_down() {
     let mut node = pair();
-    node.busy.insert(underlay(2));
+    node.monitor.set_busy([underlay(2)].into());
     assert!(node.run(2.0, |_| true).goes_native());
     for hold_down in [10.0, 20.0] {
         assert!(!node.run(2.2, |probe| !is_native(probe)).goes_native());
-        assert_eq!(node.paths.warnings().count(), 1);
+        assert_eq!(node.monitor.warnings().count(), 1);
         assert!(!node.run(hold_down - 1.0, |_| true).goes_native());
         assert!(node.run(3.0, |_| true).goes_native());
     }
@@ -193,7 +212,7 @@ fn only_a_peer_with_traffic_is_probed_fast() {
     };
     node.run(2.0, |_| true);
     assert_eq!(native_probes(&mut node), [4, 4, 4]);
-    node.busy.insert(underlay(2));
+    node.monitor.set_busy([underlay(2)].into());
     assert_eq!(native_probes(&mut node), [40, 4, 4]);
 }
 
@@ -204,7 +223,7 @@ fn exactly_one_living_node_announces_as_they_die_in_turn() {
         let alive: Vec<_> = nodes.keys().copied().collect();
         nodes.values_mut().for_each(|node| _ = node.run(2.7, |probe| alive.contains(&target(probe))));
         let holders: Vec<_> =
-            alive.into_iter().filter(|number| nodes[number].announcer.held().contains(&VIP)).collect();
+            alive.into_iter().filter(|number| nodes[number].monitor.announced().contains(&VIP)).collect();
         assert_eq!(holders.len(), 1, "{holders:?} of {}", nodes.len());
         nodes.remove(&holders[0]);
     }
@@ -212,19 +231,20 @@ fn exactly_one_living_node_announces_as_they_die_in_turn() {
 
 #[test]
 fn only_a_node_with_a_backend_announces_a_local_service() {
-    let holds =
-        |me| Prober::new(me, 3, Some(["n2".into()].into()), &[VIP]).run(1.0, |_| true).announcer.held().len();
+    let holds = |me| {
+        Prober::new(me, 3, Some(["n2".into()].into()), &[VIP]).run(1.0, |_| true).monitor.announced().len()
+    };
     assert_eq!([1, 2, 3].map(holds), [0, 1, 0]);
 }
 
 #[test]
 fn a_restart_moves_nothing() {
     let second = (1..=2)
-        .find(|me| Prober::new(*me, 2, None, &[]).run(1.0, |_| true).announcer.held().is_empty())
+        .find(|me| Prober::new(*me, 2, None, &[]).run(1.0, |_| true).monitor.announced().is_empty())
         .unwrap();
     let mut standing_in = Prober::new(second, 2, None, &[VIP]);
     for _ in 0..30 {
-        assert_eq!(standing_in.run(0.1, |_| false).announcer.held().len(), 1);
+        assert_eq!(standing_in.run(0.1, |_| false).monitor.announced().len(), 1);
     }
-    assert!(standing_in.run(1.0, |_| true).announcer.held().is_empty());
+    assert!(standing_in.run(1.0, |_| true).monitor.announced().is_empty());
 }

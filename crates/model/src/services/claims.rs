@@ -62,6 +62,10 @@ impl ClaimIndex {
         self.by_key.get(key)?.first().map(|(_, owner)| owner)
     }
 
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = FrontendKey> {
+        self.by_key.keys().copied()
+    }
+
     pub fn keys_of(&self, owner: &Owner) -> &[FrontendKey] {
         self.entries.get(owner).map_or(&[], |entry| &entry.keys)
     }

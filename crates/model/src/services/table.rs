@@ -192,6 +192,11 @@ impl ServiceTable {
         unclaimed.chain(claimed.map(|(key, frontend)| (key, Some(frontend))))
     }
 
+    /// Every frontend that is served.
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = FrontendKey> {
+        self.claims.keys()
+    }
+
     pub fn serves(&self, key: &FrontendKey) -> bool {
         self.owner_of(key).is_some()
     }

@@ -1,6 +1,7 @@
 //! Every value, with its type and default.
 
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
@@ -136,6 +137,12 @@ impl Default for Cni {
             exclusive: false,
             chaining_mode: ChainingMode::None,
         }
+    }
+}
+
+impl Cni {
+    pub fn config_file(&self) -> PathBuf {
+        Path::new(&self.conf_path).join("05-bootlace.conflist")
     }
 }
 

@@ -144,6 +144,15 @@ fn a_node_keeps_what_others_set_and_is_left_as_it_was() -> Result<()> {
 
         lab.uninstall()?;
         node.bootlace()?.arg("cleanup").read()?;
+        ensure!(
+            node.condition("NetworkUnavailable")? == verdict,
+            "cleanup removed the cloud controller's condition"
+        );
+        let other = lab.node(1);
+        ensure!(other.condition("NetworkUnavailable")?["reason"] == "BootlaceIsUp");
+        other.bootlace()?.arg("cleanup").read()?;
+        let conditions = other.object()?["status"]["conditions"].to_string();
+        ensure!(conditions.contains("Ready") && !conditions.contains("NetworkUnavailable"), "{conditions}");
         let after = everything_on(&node)?;
         let only_in = |one: &str, other: &str| -> Vec<String> {
             one.lines().filter(|line| !other.lines().any(|it| it == *line)).map(String::from).collect()

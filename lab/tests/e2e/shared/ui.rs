@@ -49,7 +49,7 @@ fn the_page_shows_each_kind_of_flow_and_the_nodes() -> Result<()> {
 
         browser.click("#show-nodes", "")?;
         for (node, peer) in [("n1", "172.30.0.2"), ("n2", "172.30.0.3"), ("n3", "172.30.0.1")] {
-            let heading = format!("{node}\nWell");
+            let heading = format!("{node}\nHealthy");
             browser
                 .await_text("article", &[&heading, "kubelet sees the network", peer, "tunnel", "reached"])?;
         }

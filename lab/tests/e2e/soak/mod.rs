@@ -1,4 +1,4 @@
-//! Rounds of churn, each with one fault in its midst, after which every node must agree with the API.
+//! Rounds of churn, each with one fault and one kind of host drift in its midst, after which every node must agree with the API.
 
 mod audit;
 mod churn;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use bootlace_lab::{Families, Lab, Node, Spec, wait_for};
+use bootlace_lab::{Drift, Families, Lab, Node, Spec, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -39,12 +39,24 @@ fn churn_and_faults_leave_nothing_wrong() -> Result<()> {
             churn.change(CHANGES_PER_HALF_ROUND)?;
             let fault = Fault::draw(&mut churn.dice.rng);
             fault.strike(lab)?;
+            // Each kind in turn, on the node whose agent must never need a restart for it.
+            let drift = Drift::ALL[round % Drift::ALL.len()];
+            let intact = drift.has_steady_state().then(|| drift.state(&lab.node(SURVIVOR))).transpose()?;
+            drift.inject(&lab.node(SURVIVOR))?;
             churn.change(CHANGES_PER_HALF_ROUND)?;
             fault.lift(lab)?;
+            wait_for(&format!("the end of {}", drift.title()), || {
+                let state = drift.state(&lab.node(SURVIVOR))?;
+                ensure!(intact.as_ref().is_none_or(|intact| *intact == state), "it is\n{state}");
+                Ok(())
+            })?;
             let cells = audit::everything(lab, round)
-                .with_context(|| format!("in round {round}, after {fault:?}"))?;
+                .with_context(|| format!("in round {round}, after {fault:?} and {drift:?}"))?;
             let sample = Sample::take(&survivor)?;
-            println!("{:>5.0?} round {round}: {fault:?}, {cells} verdicts, {sample:?}", began.elapsed());
+            println!(
+                "{:>5.0?} round {round}: {fault:?}, {drift:?}, {cells} verdicts, {sample:?}",
+                began.elapsed()
+            );
             samples.push(sample);
         }
         churn.remove_all()?;

@@ -111,8 +111,8 @@ pub fn crash(agent: &Pod) -> Result<()> {
 /// The agent's report, from `bootlace status --local` on its node.
 pub fn local_report(node: &Node) -> Result<Value> {
     let status = node.bootlace()?.args(["status", "--local", "--format=json"]).outcome()?;
-    let mut document: Value = serde_json::from_str(&status.stdout).with_context(|| status.text())?;
-    let report = document["nodes"][0]["report"].take();
+    let document: Value = serde_json::from_str(&status.stdout).with_context(|| status.text())?;
+    let report = document["nodes"][0]["report"].clone();
     ensure!(report.is_object(), "no report in {}", status.stdout);
     Ok(report)
 }

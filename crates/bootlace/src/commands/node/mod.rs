@@ -4,7 +4,7 @@ mod services;
 
 use std::process::ExitCode;
 
-use bootlace_agent::{Host, Identity};
+use bootlace_agent::{HostNamespace, Identity};
 use bootlace_model::objects::Name;
 use bootlace_model::settings::Cni;
 
@@ -47,12 +47,16 @@ impl Command {
             Self::Agent { node_name, pod_name, pod_namespace, settings } => {
                 let identity =
                     Identity { node: Name::new("", &node_name), pod: Name::new(&pod_namespace, &pod_name) };
-                Host::run_in(|host| super::block_on(bootlace_agent::run(host, identity, &settings)))?;
+                HostNamespace::run_in(|host| {
+                    super::block_on(bootlace_agent::run(host, identity, &settings))
+                })?;
                 Ok(ExitCode::SUCCESS)
             }
         }
     }
 }
+
+const WITHDRAW: &str = r#"kubectl patch node NAME --subresource status -p '{"status":{"conditions":[{"type":"NetworkUnavailable","$patch":"delete"}]}}'"#;
 
 fn clean_up(cni: &Cni) -> anyhow::Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
@@ -64,6 +68,13 @@ fn clean_up(cni: &Cni) -> anyhow::Result<ExitCode> {
                 code = ExitCode::FAILURE;
             }
         }
+    }
+    // The node itself is clean either way, and may have left its cluster.
+    match super::block_on(bootlace_cluster::withdraw_condition()) {
+        Ok(()) => eprintln!("cleaned up: the Node's condition"),
+        Err(error) => eprintln!(
+            "not cleaned up: the Node's condition: {error:#}\nIf the Node still exists, run:\n  {WITHDRAW}"
+        ),
     }
     Ok(code)
 }

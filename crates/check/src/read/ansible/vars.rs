@@ -4,9 +4,10 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use crate::edit::Place;
 use crate::limits;
-use crate::report::redact;
-use crate::setting::{Lookup, Place, Setting, State};
+use crate::redact;
+use crate::setting::{Lookup, Setting, State};
 use crate::syntax::jinja;
 use crate::value::{Data, Entry, Origin, Value};
 

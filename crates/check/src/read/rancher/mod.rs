@@ -7,7 +7,8 @@ use std::net::IpAddr;
 
 use super::{Draft, Release, addons, flag, of_kind};
 use crate::net;
-use crate::plan::{App, Install, Node, Plan, Platform, Role};
+use crate::plan::{App, Install, Node, Plan, Role};
+use crate::platform::Platform;
 use crate::setting::{Layers, Lookup, Setting, State};
 use crate::taint::Taint;
 use crate::value::{Origin, Value};

@@ -3,7 +3,8 @@
 use super::Machine;
 use super::config::{SERVER_KEYS, SHARED_KEYS, among};
 use crate::finding::{Finding, Kind, Severity, quoted};
-use crate::plan::{Plan, Platform, Role};
+use crate::plan::{Plan, Role};
+use crate::platform::Platform;
 use crate::setting::{Lookup, Parse, Setting, why_unknown};
 use crate::value::{Origin, Value};
 use crate::version::{Product, v};

@@ -2,7 +2,8 @@
 
 use super::{Project, hetzner_network};
 use crate::finding::{Finding, Kind, quoted};
-use crate::plan::{App, Cloud, Install, LostValues, Platform, Role};
+use crate::plan::{App, Cloud, Install, LostValues, Role};
+use crate::platform::Platform;
 use crate::read::addons::HCLOUD_TOLERATIONS;
 use crate::read::rancher::{self, Machine};
 use crate::read::{Draft, Release};

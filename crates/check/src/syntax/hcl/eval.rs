@@ -11,7 +11,7 @@ use hcl_edit::template::{Directive, Element, Strip, Template};
 
 use super::{Module, functions, span_of};
 use crate::limits;
-use crate::report::redact;
+use crate::redact;
 use crate::source::Source;
 use crate::value::{Data, Entry, GAP, Origin, Slot, Syntax, Value};
 

@@ -12,9 +12,10 @@ use hcl_edit::Span as _;
 use hcl_edit::expr::Expression;
 use hcl_edit::structure::{Attribute, Block, Body};
 
+use crate::edit::Place;
 use crate::files::Files;
 use crate::limits;
-use crate::setting::{Lookup, Place, Setting};
+use crate::setting::{Lookup, Setting};
 use crate::source::{Source, Span, SyntaxError};
 use crate::syntax::yaml;
 use crate::value::{Origin, Slot, Syntax, Value};

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use bootlace_model::network::PublicKey;
+use bootlace_model::key::PublicKey;
 use boringtun::noise::TunnResult;
 use boringtun::noise::rate_limiter::RateLimiter;
 

@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, PoisonError, RwLock, mpsc};
 use std::thread::{self, JoinHandle};
 
-use bootlace_model::network::Device;
+use bootlace_model::host::Device;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{Config, PrivateKey};

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bootlace_model::network::PublicKey;
+use bootlace_model::key::PublicKey;
 use boringtun::noise::Tunn;
 use boringtun::noise::rate_limiter::RateLimiter;
 use ipnet::IpNet;

@@ -11,7 +11,7 @@ use nix::sys::socket::{
 };
 use socket2::{Domain, Socket, Type};
 
-use crate::bpf::layout::MARK_SEEN;
+use crate::layout::MARK_SEEN;
 
 const SOCKET_BUFFER: usize = 4 << 20;
 /// The kernel's limits on one send.

@@ -1,6 +1,6 @@
 //! Malformed and spoofed packets.
 
-use bootlace_datapath::bpf::layout::{MARK_MASQUERADE, MARK_SEEN};
+use bootlace_datapath::layout::{MARK_MASQUERADE, MARK_SEEN};
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Sctp, Tcp, Udp};
 

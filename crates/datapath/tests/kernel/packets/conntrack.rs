@@ -1,6 +1,6 @@
 //! Conntrack: how long a connection keeps its backend.
 
-use bootlace_datapath::bpf::layout::MARK_MASQUERADE;
+use bootlace_datapath::layout::MARK_MASQUERADE;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 
 use super::*;

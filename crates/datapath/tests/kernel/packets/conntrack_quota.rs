@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use bootlace_datapath::bpf::layout::account;
+use bootlace_datapath::layout::account;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use serde_json::json;
 

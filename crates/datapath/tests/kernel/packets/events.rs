@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use bootlace_datapath::bpf::Events;
-use bootlace_datapath::bpf::layout::*;
+use bootlace_datapath::layout::*;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use serde_json::json;
 
@@ -16,7 +16,7 @@ use crate::fixture::packet::{ACK, Body, FIN, Packet, RST};
 
 fn listen(bench: &Bench) -> Events {
     let mut events = Events::open(&bench.node.maps).unwrap();
-    events.drain(|_, _| {});
+    events.drain(usize::MAX, |_, _| {});
     events
 }
 
@@ -24,7 +24,7 @@ fn listen(bench: &Bench) -> Events {
 fn play(bench: &mut Bench, packets: &[(Hook, &Packet)]) -> Vec<(event, Vec<u8>)> {
     let (mut events, mut reported) = (listen(bench), Vec::new());
     packets.iter().for_each(|(hook, packet)| drop(bench.send(*hook, packet)));
-    events.drain(|event, payload| reported.push((*event, payload.to_vec())));
+    events.drain(usize::MAX, |event, payload| reported.push((*event, payload.to_vec())));
     reported
 }
 
@@ -82,7 +82,7 @@ fn link_local_multicast_is_not_reported() {
             for hook in [ToPod(POD), ToTunnel] {
                 let mut events = listen(bench);
                 bench.send_bytes(hook, &bytes).unwrap();
-                events.drain(|event, _| panic!("{hook:?} reported {event:?}"));
+                events.drain(usize::MAX, |event, _| panic!("{hook:?} reported {event:?}"));
             }
         }
     });
@@ -126,7 +126,7 @@ fn only_dns_at_the_clients_node_and_the_start_of_http_are_copied() {
             let payload = bytes.len() - segment.payload;
             bytes[payload..][..4].copy_from_slice(start);
             bench.send_bytes(FromPod(POD), &bytes).unwrap();
-            events.drain(|_, payload| copies.push(payload.to_vec()));
+            events.drain(usize::MAX, |_, payload| copies.push(payload.to_vec()));
             assert_eq!(copies, Vec::from_iter(is_copied.then(|| bytes[payload..].to_vec())));
         }
     });
@@ -145,7 +145,7 @@ fn a_full_ring_still_forwards_packets_and_reports_drops() {
         bench.send_bytes(FromPod(NEIGHBOUR), &ping).unwrap();
 
         let mut reasons = Vec::new();
-        events.drain(|event, _| reasons.push(drop_reason::from(event.reason)));
+        events.drain(usize::MAX, |event, _| reasons.push(drop_reason::from(event.reason)));
         assert_eq!(reasons.pop(), Some(DROP_SPOOFED_SOURCE));
         let lost = (events.lost() - lost_before) as usize;
         assert_eq!((lost > 0, lost + reasons.len()), (true, sent));

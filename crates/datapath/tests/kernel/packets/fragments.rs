@@ -1,6 +1,6 @@
 //! Only a datagram's first fragment has ports, yet all must get the same verdict.
 
-use bootlace_datapath::bpf::layout::MARK_MASQUERADE;
+use bootlace_datapath::layout::MARK_MASQUERADE;
 use bootlace_model::net::Protocol::Udp;
 
 use super::*;

@@ -1,6 +1,6 @@
 //! ICMP errors about translated packets, and packets for which the stack must send one.
 
-use bootlace_datapath::bpf::layout::MARK_SEEN;
+use bootlace_datapath::layout::MARK_SEEN;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 
 use super::*;

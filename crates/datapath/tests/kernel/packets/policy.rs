@@ -3,8 +3,8 @@
 use std::net::Ipv4Addr;
 use std::thread;
 
-use bootlace_datapath::bpf::layout::{MARK_SEEN, TALLY_AUDITED};
 use bootlace_datapath::bpf::{Maps, WriteError};
+use bootlace_datapath::layout::{MARK_SEEN, TALLY_AUDITED};
 use bootlace_lab_policies::Cluster;
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};

@@ -3,9 +3,7 @@
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
 
-use bootlace_datapath::bpf::layout::{
-    FIRST_KERNEL_NAT_PORT, MARK_MASQUERADE, MARK_SEEN, MARK_SNAT_TO_GATEWAY,
-};
+use bootlace_datapath::layout::{FIRST_KERNEL_NAT_PORT, MARK_MASQUERADE, MARK_SEEN, MARK_SNAT_TO_GATEWAY};
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Sctp, Tcp, Udp};
 use bootlace_model::services::{Clients, Frontend, FrontendKey};

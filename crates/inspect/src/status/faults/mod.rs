@@ -136,11 +136,17 @@ impl<'a> Evidence<'a> {
     /// to a peer soon reports that peer too.
     fn outdated_reports(&self) -> BTreeSet<usize> {
         let is_overdue = |node: usize| matches!(self.heartbeat(node), Some(Heartbeat::Overdue { .. }));
-        let failed = self.probes.iter().filter(|probe| probe.has_failed());
-        let failed: BTreeSet<_> = failed.filter_map(|probe| Some((probe.from, probe.to?))).collect();
+        let has_failed: HashMap<_, _> =
+            self.probes.iter().map(|probe| ((probe.from, probe.to), probe.has_failed())).collect();
+        let with_failures: BTreeSet<_> =
+            self.probes.iter().filter(|probe| probe.has_failed()).map(|probe| probe.from).collect();
+        // In a large cluster it may not probe that peer, but it then misses those that it does probe.
+        let is_aware = |node, peer| {
+            has_failed.get(&(node, Some(peer))).copied().unwrap_or_else(|| with_failures.contains(&node))
+        };
         let silent =
             self.probes.iter().filter(|probe| probe.result.reach == Reach::Silent && !is_overdue(probe.from));
-        let unaware = silent.filter_map(|probe| probe.to.filter(|to| !failed.contains(&(*to, probe.from))));
+        let unaware = silent.filter_map(|probe| probe.to.filter(|to| !is_aware(*to, probe.from)));
         let overdue = (0..self.nodes.len()).filter(|node| is_overdue(*node));
         overdue.chain(unaware).filter(|node| self.nodes[*node].report.is_some()).collect()
     }

@@ -1,0 +1,11 @@
+//! Rendezvous hashing.
+
+/// Orders nodes differently for each subject, and alike on every node and in every release.
+pub fn score(subject: &str, node: &str) -> u64 {
+    let bytes = subject.bytes().chain([0]).chain(node.bytes());
+    let fnv = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    // FNV alone leaves names that differ in their last letter close together.
+    (fnv ^ fnv >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
