@@ -26,7 +26,7 @@ pub use withdraw::withdraw_condition;
 
 /// On a Node: the addresses at which peers reach it, separated by commas.
 pub const UNDERLAY_ANNOTATION: &str = "bootlace.io/underlay";
-/// On a Node: the pod blocks that its agent found safe, separated by commas.
+/// On a Node: the pod CIDRs that its agent found safe, separated by commas.
 pub const POD_CIDRS_ANNOTATION: &str = "bootlace.io/pod-blocks";
 /// On a Node: its public WireGuard key. Removing it makes the agent replace the key.
 pub const KEY_ANNOTATION: &str = "bootlace.io/wireguard-key";

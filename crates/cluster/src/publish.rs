@@ -16,7 +16,7 @@ use crate::{
 };
 
 impl Api {
-    /// Tells the other agents where the node is, which blocks to route to it, and under which key.
+    /// Tells the other agents where the node is, which pod CIDRs to route to it, and under which key.
     pub async fn publish_claim(&self, node: &str, claim: &NodeClaim) -> anyhow::Result<()> {
         let annotations = json!({
             UNDERLAY_ANNOTATION: joined(&claim.underlay),

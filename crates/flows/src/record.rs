@@ -198,8 +198,8 @@ impl Record {
 
     /// Of the connection, as this node's pod sees it. Between two of its pods, that is the client.
     pub(crate) fn direction(&self) -> TrafficDirection {
-        let judged = self.denial().and_then(|denial| denial.reason.policy);
-        judged.unwrap_or(match (&self.client().party, &self.server().party) {
+        let direction = self.denial().and_then(|denial| denial.reason.policy);
+        direction.unwrap_or(match (&self.client().party, &self.server().party) {
             (Party::LocalPod(_), _) => TrafficDirection::Egress,
             (_, Party::LocalPod(_)) => TrafficDirection::Ingress,
             (Party::Host, _) => TrafficDirection::Egress,

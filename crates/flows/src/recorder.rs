@@ -1,4 +1,4 @@
-//! Completes each sighting from what came before it: a connection's Service, a response's request, and the
+//! Completes each event from what came before it: a connection's Service, a response's request, and the
 //! name under which an outside address was looked up.
 
 use std::net::IpAddr;
@@ -67,7 +67,7 @@ impl Recorder {
 
     pub fn record(&mut self, batch: Batch) {
         let store = self.store.clone();
-        store.add(batch.events.into_iter().filter_map(|sighting| self.complete(sighting)));
+        store.add(batch.events.into_iter().filter_map(|event| self.complete(event)));
         store.add_loss(now(), LostEventSource::PerfEventRingBuffer, batch.lost_in_kernel);
         store.add_loss(now(), LostEventSource::ObserverEventsQueue, batch.lost_in_queue);
     }
@@ -150,12 +150,12 @@ impl Recorder {
 mod tests {
     use crate::party::Party;
     use crate::record::{End, Kind, Record, Transport};
-    use crate::testing::{dns_answer, dns_exchange, http_exchange, recorded, reply, sighting, syn};
+    use crate::testing::{dns_answer, dns_exchange, event_of, http_exchange, recorded, reply, syn};
 
     #[test]
     fn a_response_gets_its_request_its_latency_and_its_service() {
-        let end = sighting(Record { kind: Kind::End, service: None, ..syn() }, b"");
-        let reused = sighting(Record { service: None, ..syn() }, b"");
+        let end = event_of(Record { kind: Kind::End, service: None, ..syn() }, b"");
+        let reused = event_of(Record { service: None, ..syn() }, b"");
         let flows = recorded(http_exchange().into_iter().chain([end, reused]));
         let summaries: Vec<_> = flows.iter().map(|flow| &*flow.summary).collect();
         assert_eq!(summaries[1..3], ["HTTP/1.1 GET /cart", "HTTP/1.1 503 (GET /cart) in 20.0ms"]);
@@ -172,7 +172,7 @@ mod tests {
             lookup
         });
         let end = Record { kind: Kind::End, service: None, ..reply(&syn()) };
-        let flows = recorded([syn()].into_iter().chain(lookups).chain([end]).map(|one| sighting(one, b"")));
+        let flows = recorded([syn()].into_iter().chain(lookups).chain([end]).map(|one| event_of(one, b"")));
         assert!(flows.last().unwrap().source_service.is_some());
     }
 
@@ -184,10 +184,10 @@ mod tests {
         };
         let [query, answer] = dns_exchange();
         let unasked =
-            sighting(reply(&query.record), &dns_answer(99, "bank.example", &[[192, 0, 2, 2].into()]));
+            event_of(reply(&query.record), &dns_answer(99, "bank.example", &[[192, 0, 2, 2].into()]));
         let mut from_another = to_world(1);
         from_another.source.address = [10, 42, 0, 99].into();
-        let connections = [to_world(1), to_world(2), from_another].map(|record| sighting(record, b""));
+        let connections = [to_world(1), to_world(2), from_another].map(|record| event_of(record, b""));
         let flows = recorded([query, answer, unasked].into_iter().chain(connections));
         assert_eq!(flows[1].summary, "DNS Answer shop.example.com. A: 192.0.2.1 in 20.0ms");
         let names: Vec<_> = flows[3..].iter().map(|flow| flow.destination_names.concat()).collect();

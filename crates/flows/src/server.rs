@@ -61,7 +61,7 @@ pub async fn serve_connection(
     let mut server = http2::Builder::new(TokioExecutor::new());
     server.timer(TokioTimer::new()).keep_alive_interval(PATIENCE).keep_alive_timeout(PATIENCE);
     server.max_concurrent_streams(MAX_CALLS_EACH).initial_connection_window_size(MAX_REQUEST as u32);
-    let turn_away = async {
+    let refuse = async {
         sleep(PATIENCE).await;
         if was_admitted.load(Ordering::Relaxed) {
             std::future::pending().await
@@ -69,7 +69,7 @@ pub async fn serve_connection(
     };
     tokio::select! {
         _ = server.serve_connection(TokioIo::new(stream), guarded) => {}
-        () = turn_away => {}
+        () = refuse => {}
     }
 }
 

@@ -188,12 +188,12 @@ mod tests {
 
     use super::*;
     use crate::api::observer::GetFlowsRequest;
-    use crate::testing::{sighting, store_of, syn};
+    use crate::testing::{event_of, store_of, syn};
 
     #[test]
     fn a_reader_that_stalls_in_the_past_does_not_prolong_its_lease() {
         let (store, lease) =
-            (store_of(Metrics::default(), [sighting(syn(), b"")]), Duration::from_millis(20));
+            (store_of(Metrics::default(), [event_of(syn(), b"")]), Duration::from_millis(20));
         let request = GetFlowsRequest { follow: true, number: 1, ..GetFlowsRequest::default() };
         let mut answer = store.clone().answer(Query::new(&request, "n1").unwrap(), lease).boxed();
         tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {

@@ -61,7 +61,7 @@ pub fn reply(request: &Record) -> Record {
     Record { time: request.time + LATENCY, source, destination, is_reply: true, ..request.clone() }
 }
 
-pub fn sighting(record: Record, payload: &[u8]) -> Event {
+pub fn event_of(record: Record, payload: &[u8]) -> Event {
     Event { record, payload: payload.into() }
 }
 
@@ -70,18 +70,18 @@ pub fn http_exchange() -> [Event; 4] {
     let request =
         Record { kind: Kind::Data, transport: Transport::Tcp { flags: 0x18 }, service: None, ..syn() };
     [
-        sighting(syn(), b""),
-        sighting(request.clone(), b"GET /cart?user=1 HTTP/1.1\r\n"),
-        sighting(reply(&request), b"HTTP/1.1 100 Continue\r\n"),
-        sighting(reply(&request), b"HTTP/1.1 503 Busy\r\n"),
+        event_of(syn(), b""),
+        event_of(request.clone(), b"GET /cart?user=1 HTTP/1.1\r\n"),
+        event_of(reply(&request), b"HTTP/1.1 100 Continue\r\n"),
+        event_of(reply(&request), b"HTTP/1.1 503 Busy\r\n"),
     ]
 }
 
 pub fn dns_exchange() -> [Event; 2] {
     let mut query = Record { kind: Kind::Data, transport: Transport::Udp, service: None, ..syn() };
     query.destination.port = 53;
-    let answer = sighting(reply(&query), &dns_answer(1, "shop.example.com", &[[192, 0, 2, 1].into()]));
-    [sighting(query, &dns_query(1, "shop.example.com")), answer]
+    let answer = event_of(reply(&query), &dns_answer(1, "shop.example.com", &[[192, 0, 2, 1].into()]));
+    [event_of(query, &dns_query(1, "shop.example.com")), answer]
 }
 
 fn question(name: &str) -> Question<'_> {

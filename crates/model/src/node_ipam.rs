@@ -1,4 +1,4 @@
-//! Which node gets which block of `ipam.pool`.
+//! Which node gets which pod CIDR of `ipam.pool`.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -12,12 +12,12 @@ use crate::reason::Reason;
 use crate::report::Problem;
 use crate::settings::Ipam;
 
-/// The blocks promised to each node, by its name. A block is written here before any Node shows it.
+/// The pod CIDRs promised to each node, by its name. A pod CIDR is written here before any Node shows it.
 pub type Ledger = BTreeMap<Box<str>, Claim>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
-    /// A Node that registers again changes the ledger, so that nobody can free its blocks meanwhile.
+    /// A Node that registers again changes the ledger, so that nobody can free its pod CIDRs meanwhile.
     pub uid: Box<str>,
     #[serde(rename = "blocks")]
     pub pod_cidrs: Vec<IpNet>,
@@ -28,7 +28,7 @@ pub struct Plan {
     pub ledger: Ledger,
     /// The claims that their Nodes do not show yet.
     pub assignments: Ledger,
-    /// Nodes for which no block is left.
+    /// Nodes for which no pod CIDR is left.
     pub unserved: Vec<Box<str>>,
 }
 
@@ -42,14 +42,14 @@ impl Plan {
         let pools: Vec<_> = ipam.pool.iter().map(ToString::to_string).collect();
         Some(Problem::new(
             Reason::PoolExhausted,
-            format!("ipam.pool {} has no free block for node {first}{others}", pools.join(", ")),
+            format!("ipam.pool {} has no free pod CIDR for node {first}{others}", pools.join(", ")),
             "widen ipam.pool, or delete Nodes that are gone",
         ))
     }
 }
 
-/// Frees the blocks of deleted nodes and gives the lowest free ones to nodes without any.
-/// `podCIDRs` can be set only once, so a node gets a block of every family or none.
+/// Frees the pod CIDRs of deleted nodes and gives the lowest free ones to nodes without any.
+/// `podCIDRs` can be set only once, so a node gets a pod CIDR of every family or none.
 pub fn plan(ipam: &Ipam, ledger: &Ledger, nodes: &[(Name, Node)]) -> Plan {
     let mut taken: Vec<IpNet> = nodes.iter().flat_map(|(_, node)| occupied_by(node)).collect();
     let mut plan = Plan::default();
@@ -70,7 +70,7 @@ pub fn plan(ipam: &Ipam, ledger: &Ledger, nodes: &[(Name, Node)]) -> Plan {
     let mut free: Vec<_> = ipam
         .pool
         .iter()
-        .map(|pool| free_blocks(*pool, ipam.mask_size(Family::of(pool.addr())), &taken))
+        .map(|pool| free_cidrs(*pool, ipam.mask_size(Family::of(pool.addr())), &taken))
         .collect();
     for (name, node) in waiting {
         match free.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>() {
@@ -91,23 +91,22 @@ fn occupied_by(node: &Node) -> impl Iterator<Item = IpNet> {
 
 fn still_fit(ipam: &Ipam, pod_cidrs: &[IpNet], taken: &[IpNet]) -> bool {
     pod_cidrs.len() == ipam.pool.len()
-        && pod_cidrs.iter().zip(&ipam.pool).all(|(block, pool)| pool.contains(block))
-        && !pod_cidrs.iter().any(|block| taken.iter().any(|range| overlap(block, range)))
+        && pod_cidrs.iter().zip(&ipam.pool).all(|(cidr, pool)| pool.contains(cidr))
+        && !pod_cidrs.iter().any(|cidr| taken.iter().any(|range| overlap(cidr, range)))
 }
 
-/// Jumps over the sorted `taken` ranges, as an IPv6 pool has too many blocks to try each.
-fn free_blocks(pool: IpNet, length: u8, taken: &[IpNet]) -> impl Iterator<Item = IpNet> {
+/// Jumps over the sorted `taken` ranges, as an IPv6 pool has too many pod CIDRs to try each.
+fn free_cidrs(pool: IpNet, length: u8, taken: &[IpNet]) -> impl Iterator<Item = IpNet> {
     let mut taken = taken.iter().filter(move |range| overlap(range, &pool)).peekable();
     let mut start = Some(pool.network());
     std::iter::from_fn(move || {
         loop {
-            let block = IpNet::new(start?, length).ok().filter(|block| pool.contains(block))?;
-            while taken.next_if(|range| range.broadcast() < block.network()).is_some() {}
-            let obstacle = taken.peek().filter(|range| overlap(range, &block));
-            start =
-                after(obstacle.map_or(block.broadcast(), |range| range.broadcast().max(block.broadcast())));
+            let cidr = IpNet::new(start?, length).ok().filter(|cidr| pool.contains(cidr))?;
+            while taken.next_if(|range| range.broadcast() < cidr.network()).is_some() {}
+            let obstacle = taken.peek().filter(|range| overlap(range, &cidr));
+            start = after(obstacle.map_or(cidr.broadcast(), |range| range.broadcast().max(cidr.broadcast())));
             if obstacle.is_none() {
-                return Some(block);
+                return Some(cidr);
             }
         }
     })
@@ -142,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn blocks_in_use_and_blocks_with_a_nodes_address_are_skipped() {
+    fn cidrs_in_use_and_cidrs_with_a_nodes_address_are_skipped() {
         let mut nodes = [node("old", "10.0.0.0/23 fd00::/33"), node("a", ""), node("b", "")];
         nodes[2].1.claim.underlay = vec![[10, 0, 2, 9].into()];
         let plan = plan(&pool("10.0.0.0/16 fd00::/32"), &Ledger::new(), &nodes);
@@ -152,7 +151,7 @@ mod tests {
     }
 
     #[test]
-    fn a_promise_is_kept_and_a_deleted_nodes_block_is_reused() {
+    fn a_promise_is_kept_and_a_deleted_nodes_cidr_is_reused() {
         let ledger = claims(&[("b", "10.0.0.0/24"), ("gone", "10.0.1.0/24")]);
         let plan = plan(&pool("10.0.0.0/16"), &ledger, &[node("a", ""), node("b", "")]);
         assert_eq!(plan.ledger, claims(&[("a", "10.0.1.0/24"), ("b", "10.0.0.0/24")]));
@@ -174,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn one_exhausted_family_leaves_a_node_without_blocks() {
+    fn one_exhausted_family_leaves_a_node_without_cidrs() {
         let ipam = pool("fd00::/48 255.255.255.0/24");
         let plan = plan(&ipam, &Ledger::new(), &[node("a", ""), node("b", ""), node("c", "")]);
         assert_eq!(plan.ledger, claims(&[("a", "fd00::/64 255.255.255.0/24")]));

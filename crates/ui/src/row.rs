@@ -36,7 +36,7 @@ pub struct Row {
     pub starts_connection: bool,
     /// The client's node has reported this connection too, and only that one knows the Service.
     #[serde(skip)]
-    pub is_second_sighting: bool,
+    pub is_duplicate: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -132,7 +132,7 @@ impl Row {
             explanation: explanation(flow),
             transport,
             starts_connection: flow.trace_reason() == TraceReason::New,
-            is_second_sighting: match path.client.kind {
+            is_duplicate: match path.client.kind {
                 Kind::Workload => client.endpoint.node != flow.node_name,
                 // Only another node's pod can be too new to be known.
                 kind => kind == Kind::Unknown,

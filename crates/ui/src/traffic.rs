@@ -119,11 +119,11 @@ impl Traffic {
     pub fn record(&mut self, flow: &Flow, now: Instant) {
         self.recorded += 1;
         let mut row = Row::new(self.recorded, flow);
-        if row.is_second_sighting && row.verdict != Verdict::Forwarded {
+        if row.is_duplicate && row.verdict != Verdict::Forwarded {
             self.find_service(&mut row);
         }
         let row = Arc::new(row);
-        if row.verdict == Verdict::Dropped || !row.is_second_sighting {
+        if row.verdict == Verdict::Dropped || !row.is_duplicate {
             self.link(&row, now);
         }
         let (entries, most) = match row.verdict {

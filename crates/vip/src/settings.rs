@@ -70,7 +70,7 @@ impl TryFrom<Flags> for Settings {
         let health = health.map(|url| url.parse::<HealthUrl>()).transpose().context("--health")?;
         ensure!(
             health.as_ref().is_none_or(|url| url.host().parse() != Ok(address)),
-            "--health points at the VIP, so it would judge the holder and not this node: use 127.0.0.1"
+            "--health points at the VIP, so it would check the holder and not this node: use 127.0.0.1"
         );
         let router_id = router_id.unwrap_or_else(|| default_router_id(address));
         Ok(Self { address, interface, priority, router_id, peers, health })

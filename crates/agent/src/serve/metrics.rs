@@ -34,7 +34,7 @@ pub fn encode(report: &Report, figures: &Figures) -> String {
     registry.register("stage_done", "Whether a start-up stage is done", gauges("stage", stages));
     registry.register(
         "healthy",
-        "Whether status would find this node well",
+        "Whether status would find this node healthy",
         ConstGauge::new(i64::from(report.is_healthy())),
     );
     let problems = figures.problems.iter().map(|(reason, count)| (reason, *count));

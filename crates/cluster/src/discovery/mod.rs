@@ -97,7 +97,7 @@ async fn run(api: Api, account: Account, options: ApiOptions, places: Places) {
     tokio::join!(
         discovery.stay_connected(),
         discovery.follow_endpoints(),
-        discovery.judge_hint(),
+        discovery.check_hint(),
         discovery.list_addresses()
     );
 }
@@ -245,7 +245,7 @@ impl Discovery {
     }
 
     /// Losing the race does not make the hint wrong, so it is tried on its own once a server is known.
-    async fn judge_hint(&self) {
+    async fn check_hint(&self) {
         let warn = |message: Option<String>| {
             let fix = "remove k8sServiceHost and k8sServicePort; Bootlace finds the API server by itself";
             self.api

@@ -92,5 +92,5 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: n1, family: IPv4}
             exp_annotations:
-              summary: Pods on n1 use 100% of its IPv4 block.
-              description: Once it is full, no pod starts there. Lower the kubelet's maxPods, or give nodes larger blocks.
+              summary: Pods on n1 use 100% of its IPv4 pod CIDR.
+              description: Once it is full, no pod starts there. Lower the kubelet's maxPods, or give nodes larger pod CIDRs.

@@ -151,7 +151,7 @@ async fn assigns_pod_cidrs(plane: &ControlPlane, server: &Server) {
     let holder = eventually("the pool runs out", exhausted).await;
     assert_eq!(
         problems[holder].borrow()["ipam.pool"].message,
-        "ipam.pool 10.42.0.0/22 has no free block for node d"
+        "ipam.pool 10.42.0.0/22 has no free pod CIDR for node d"
     );
     let pod_cidr = async |node: &str| {
         server.get(&format!("/api/v1/nodes/{node}")).await["spec"]["podCIDRs"][0].as_str().map(str::to_owned)

@@ -7,7 +7,7 @@ use crate::api::observer::GetFlowsRequest;
 use crate::api::reflect;
 use crate::party::Party;
 use crate::record::{End, Kind, Record, Transport};
-use crate::testing::{denied, dns_exchange, http_exchange, past_flows, sighting, store_of, syn};
+use crate::testing::{denied, dns_exchange, event_of, http_exchange, past_flows, store_of, syn};
 
 /// In the order in which they are recorded.
 const FLOWS: [&str; 7] = ["syn", "get", "503", "query", "answer", "denied", "ping"];
@@ -21,7 +21,7 @@ fn selected(json: Value) -> String {
     let destination = End { address: [192, 0, 2, 1].into(), port: 0, party: Party::World(None) };
     let transport = Transport::IcmpV4 { kind: 8, code: 0 };
     let ping = Record { kind: Kind::Signal, destination, transport, service: None, ..syn() };
-    let others = [denied(), ping].map(|record| sighting(record, b""));
+    let others = [denied(), ping].map(|record| event_of(record, b""));
     let store = store_of(Metrics::default(), http_exchange().into_iter().chain(dns_exchange()).chain(others));
     let (all, some) = (past_flows(&store, &GetFlowsRequest::default()), past_flows(&store, &request(json)));
     let names = FLOWS.into_iter().zip(&all).filter(|(_, flow)| some.contains(flow));

@@ -6,7 +6,7 @@ use crate::Event;
 use crate::api::SECOND;
 use crate::party::Party;
 use crate::record::{End, Kind, Record, Transport};
-use crate::testing::{TIME, denied, dns_exchange, dns_query, http_exchange, sighting, store_of, syn};
+use crate::testing::{TIME, denied, dns_exchange, dns_query, event_of, http_exchange, store_of, syn};
 
 fn settings(items: &str) -> Hubble {
     let metrics = HubbleMetrics { enabled: vec![items.into()], ..HubbleMetrics::default() };
@@ -34,7 +34,7 @@ fn traffic() -> impl Iterator<Item = Event> {
     http_exchange()
         .into_iter()
         .chain(dns_exchange())
-        .chain([denied(), ping].map(|record| sighting(record, b"")))
+        .chain([denied(), ping].map(|record| event_of(record, b"")))
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn options_add_labels() {
 #[test]
 fn names_from_the_wire_are_escaped_and_bounded_and_make_room_when_stale() {
     let [query, _] = dns_exchange();
-    let ask = |name: &str, time| sighting(Record { time, ..query.record.clone() }, &dns_query(1, name));
+    let ask = |name: &str, time| event_of(Record { time, ..query.record.clone() }, &dns_query(1, name));
     let flood = || (0..MAX_SERIES + 10).map(|number| ask(&format!("q{number}"), TIME));
     let full = samples("dns:query", flood());
     assert_eq!((full.len(), &*full[0]), (MAX_SERIES + 1, r#"dns_queries_total{overflow="true"} 10"#));
@@ -104,7 +104,7 @@ fn names_from_the_wire_are_escaped_and_bounded_and_make_room_when_stale() {
 fn a_syn_is_not_counted_where_its_answer_will_not_be() {
     let mut passing_through = syn();
     passing_through.source.party = Party::World(None);
-    assert_eq!(samples("tcp", [sighting(passing_through, b"")]), [""; 0]);
+    assert_eq!(samples("tcp", [event_of(passing_through, b"")]), [""; 0]);
 }
 
 #[test]

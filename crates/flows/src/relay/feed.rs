@@ -13,7 +13,7 @@ use crate::api::{now, timestamp};
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 
-pub enum News {
+pub enum FeedEvent {
     /// Sent when the agent has accepted the request.
     Connected,
     /// A flow or a loss.
@@ -26,9 +26,9 @@ pub struct Feed {
     pub node: String,
     pub request: GetFlowsRequest,
     /// For the node's past flows. It is closed when they end, or at the first failure.
-    pub past: Option<mpsc::Sender<News>>,
+    pub past: Option<mpsc::Sender<FeedEvent>>,
     /// For all that comes after.
-    pub live: mpsc::Sender<(String, News)>,
+    pub live: mpsc::Sender<(String, FeedEvent)>,
 }
 
 impl Feed {
@@ -41,7 +41,7 @@ impl Feed {
                 pause = SHORTEST_PAUSE;
             }
             if let Err(failure) = outcome {
-                self.tell(News::Failed(failure)).await;
+                self.tell(FeedEvent::Failed(failure)).await;
                 self.past = None;
             }
             if !self.request.follow {
@@ -61,22 +61,22 @@ impl Feed {
             agent.get_flows(request).await
         });
         let mut responses = call.await?;
-        self.tell(News::Connected).await;
+        self.tell(FeedEvent::Connected).await;
         while let Some(response) = responses.message().await? {
             self.request.since = Some(timestamp(response.nanoseconds().saturating_add(1)));
             match response.response_types {
                 Some(ResponseTypes::NodeStatus(_)) => self.past = None,
-                _ => self.tell(News::Item(response.into())).await,
+                _ => self.tell(FeedEvent::Item(response.into())).await,
             }
         }
         Ok(())
     }
 
     /// If nobody listens any more, this task is about to be ended.
-    async fn tell(&self, news: News) {
+    async fn tell(&self, event: FeedEvent) {
         match &self.past {
-            Some(past) => drop(past.send(news).await),
-            None => drop(self.live.send((self.node.clone(), news)).await),
+            Some(past) => drop(past.send(event).await),
+            None => drop(self.live.send((self.node.clone(), event)).await),
         }
     }
 }

@@ -8,7 +8,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 use tonic::Status;
 
-use super::feed::{Feed, News};
+use super::feed::{Feed, FeedEvent};
 use super::order::Sorter;
 use super::{BACKLOG, Failure, Relay};
 use crate::api::observer::get_flows_response::ResponseTypes;
@@ -25,12 +25,12 @@ type Item = Box<GetFlowsResponse>;
 
 /// Ends when the request is answered or refused, or nobody reads the output any more.
 pub async fn run(relay: Relay, request: GetFlowsRequest, mask: Mask, output: Output) {
-    let (live, news) = mpsc::channel(BACKLOG);
+    let (live, events) = mpsc::channel(BACKLOG);
     let (tasks, nodes, sorter) = (JoinSet::new(), BTreeMap::new(), Sorter::new());
     let mut merge = Merge { relay, request, mask, output: output.clone(), live, tasks, nodes, sorter };
     let work = async {
         merge.tell_the_past().await?;
-        if merge.request.follow { merge.follow(news).await } else { Ok(()) }
+        if merge.request.follow { merge.follow(events).await } else { Ok(()) }
     };
     tokio::select! {
         outcome = work => if let Err(refusal) = outcome {
@@ -45,7 +45,7 @@ struct Merge {
     request: GetFlowsRequest,
     mask: Mask,
     output: Output,
-    live: mpsc::Sender<(String, News)>,
+    live: mpsc::Sender<(String, FeedEvent)>,
     tasks: JoinSet<()>,
     /// Each one's feed, and what was last said of it.
     nodes: BTreeMap<String, (AbortHandle, Option<(NodeState, String)>)>,
@@ -56,14 +56,14 @@ impl Merge {
     async fn tell_the_past(&mut self) -> Result<(), Status> {
         let mut feeds = Vec::new();
         for node in self.relay.nodes_for(&self.request) {
-            let (past, news) = mpsc::channel(4);
+            let (past, events) = mpsc::channel(4);
             self.start(&node, self.request.clone(), Some(past));
-            feeds.push((node, news));
+            feeds.push((node, events));
         }
         let mut oldest_of_each = BTreeMap::new();
-        for (index, (node, news)) in feeds.iter_mut().enumerate() {
+        for (index, (node, events)) in feeds.iter_mut().enumerate() {
             oldest_of_each
-                .extend(self.next_past(node, news).await?.map(|item| ((item.nanoseconds(), index), item)));
+                .extend(self.next_past(node, events).await?.map(|item| ((item.nanoseconds(), index), item)));
         }
 
         let GetFlowsRequest { number, first, .. } = self.request;
@@ -82,9 +82,9 @@ impl Merge {
             if first && number > 0 && flows == number {
                 break;
             }
-            let (node, news) = &mut feeds[index];
+            let (node, events) = &mut feeds[index];
             oldest_of_each
-                .extend(self.next_past(node, news).await?.map(|item| ((item.nanoseconds(), index), item)));
+                .extend(self.next_past(node, events).await?.map(|item| ((item.nanoseconds(), index), item)));
         }
         for item in last {
             self.pass_on(item).await;
@@ -95,22 +95,22 @@ impl Merge {
     async fn next_past(
         &mut self,
         node: &str,
-        feed: &mut mpsc::Receiver<News>,
+        feed: &mut mpsc::Receiver<FeedEvent>,
     ) -> Result<Option<Item>, Status> {
-        while let Some(news) = feed.recv().await {
-            if let Some(item) = self.hear(node, news).await? {
+        while let Some(event) = feed.recv().await {
+            if let Some(item) = self.hear(node, event).await? {
                 return Ok(Some(item));
             }
         }
         Ok(None)
     }
 
-    async fn follow(&mut self, mut news: mpsc::Receiver<(String, News)>) -> Result<(), Status> {
+    async fn follow(&mut self, mut events: mpsc::Receiver<(String, FeedEvent)>) -> Result<(), Status> {
         let mut counted_at = Instant::now();
         loop {
             let census = counted_at + CENSUS;
             tokio::select! {
-                Some((node, news)) = news.recv() => if let Some(item) = self.hear(&node, news).await? {
+                Some((node, event)) = events.recv() => if let Some(item) = self.hear(&node, event).await? {
                     self.sorter.push(item.nanoseconds(), item, Instant::now());
                 },
                 () = sleep_until(self.sorter.next_due().unwrap_or(census).min(census)) => {}
@@ -139,29 +139,29 @@ impl Merge {
         }
     }
 
-    fn start(&mut self, node: &str, request: GetFlowsRequest, past: Option<mpsc::Sender<News>>) {
+    fn start(&mut self, node: &str, request: GetFlowsRequest, past: Option<mpsc::Sender<FeedEvent>>) {
         let feed =
             Feed { relay: self.relay.clone(), node: node.into(), request, past, live: self.live.clone() };
         self.nodes.insert(node.into(), (self.tasks.spawn(feed.run()), None));
     }
 
-    /// Deals with any news but an item.
-    async fn hear(&mut self, node: &str, news: News) -> Result<Option<Item>, Status> {
-        match news {
-            News::Item(item) => {
+    /// Deals with any event but an item.
+    async fn hear(&mut self, node: &str, event: FeedEvent) -> Result<Option<Item>, Status> {
+        match event {
+            FeedEvent::Item(item) => {
                 let since = self.request.since.map_or(0, nanoseconds);
                 return Ok(Some(item).filter(|item| item.nanoseconds() >= since));
             }
-            News::Connected => self.report(node, NodeState::NodeConnected, String::new()).await,
-            News::Failed(Failure::Unavailable(why)) => {
+            FeedEvent::Connected => self.report(node, NodeState::NodeConnected, String::new()).await,
+            FeedEvent::Failed(Failure::Unavailable(why)) => {
                 self.report(node, NodeState::NodeUnavailable, why).await
             }
-            News::Failed(Failure::Refused(why)) => return Err(Status::permission_denied(why)),
+            FeedEvent::Failed(Failure::Refused(why)) => return Err(Status::permission_denied(why)),
         }
         Ok(None)
     }
 
-    /// Only if it is news.
+    /// Only if it is new.
     async fn report(&mut self, node: &str, state: NodeState, message: String) {
         let Some((_, said)) = self.nodes.get_mut(node) else { return };
         if said.replace((state, message.clone())) != *said {

@@ -84,7 +84,7 @@ impl Relay {
         self.cluster.nodes().into_iter().filter(|node| Query::concerns(request, node)).collect()
     }
 
-    /// The flows in the order of their times, among news of nodes and of lost events. `number` counts across
+    /// The flows in the order of their times, among events of nodes and of lost events. `number` counts across
     /// the cluster. An error ends the stream, and means that the user was refused.
     pub fn flows(
         &self,

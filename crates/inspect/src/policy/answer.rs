@@ -137,14 +137,14 @@ impl Path {
         let from_its_node = matches!(path.source, Source::OwnNode { .. })
             .then_some("sockets on a pod's own node may always reach it");
 
-        let mut side = |judgement: Evaluation, direction, own: &path::Party, peer, exemption| {
-            if !judgement.allowed && !judgement.undecided.is_empty() {
-                let (peer, rules) = (trace.label(peer), in_words(&judgement.undecided, direction));
+        let mut side = |evaluation: Evaluation, direction, own: &path::Party, peer, exemption| {
+            if !evaluation.allowed && !evaluation.undecided.is_empty() {
+                let (peer, rules) = (trace.label(peer), in_words(&evaluation.undecided, direction));
                 notes.push(format!(
                     "{peer} has no address yet; {rules} would allow it from within an ipBlock"
                 ));
             }
-            Side::new(&judgement, direction, own.pod.is_some(), exemption)
+            Side::new(&evaluation, direction, own.pod.is_some(), exemption)
         };
         let mut egress =
             side(path.egress(client, policies, directory), Direction::Egress, client, server, to_itself);
@@ -158,7 +158,7 @@ impl Path {
         if let Some((dialled, port)) = path.egress.first().filter(|(first, _)| first != server)
             && !egress.isolated_by.is_empty()
         {
-            egress.reason += &format!("; it is judged on port {port} of {}", trace.label(dialled));
+            egress.reason += &format!("; policy applies to port {port} of {}", trace.label(dialled));
         }
         Self {
             allowed: egress.allowed && ingress.allowed,
@@ -213,19 +213,19 @@ impl SeenAs {
 }
 
 impl Side {
-    fn new(judgement: &Evaluation, direction: Direction, is_pod: bool, exemption: Option<&str>) -> Self {
-        let isolated_by: Vec<_> = judgement.isolated_by.iter().map(ToString::to_string).collect();
+    fn new(evaluation: &Evaluation, direction: Direction, is_pod: bool, exemption: Option<&str>) -> Self {
+        let isolated_by: Vec<_> = evaluation.isolated_by.iter().map(ToString::to_string).collect();
         let end = if direction == Direction::Egress { "the client" } else { "the server" };
         let reason = match exemption {
             _ if !is_pod => format!("{end} is no pod"),
             _ if isolated_by.is_empty() => format!("no policy isolates {end}"),
             Some(exemption) => exemption.into(),
-            None if judgement.allowed => format!("by {}", in_words(&judgement.allowed_by, direction)),
+            None if evaluation.allowed => format!("by {}", in_words(&evaluation.allowed_by, direction)),
             None => format!("{end} is isolated by {}, and no rule there matches", isolated_by.join(", ")),
         };
         let rule = |(policy, rule): &RuleName| Rule { policy: policy.to_string(), rule: *rule };
-        let allowed_by = judgement.allowed_by.iter().map(rule).collect();
-        Self { allowed: judgement.allowed, reason, isolated_by, allowed_by }
+        let allowed_by = evaluation.allowed_by.iter().map(rule).collect();
+        Self { allowed: evaluation.allowed, reason, isolated_by, allowed_by }
     }
 }
 

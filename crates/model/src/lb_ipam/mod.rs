@@ -86,7 +86,7 @@ impl Reserved {
             |address: IpAddr| Self { range: address.into(), what: format!("an address of node {name}") };
         node.addresses()
             .map(own)
-            .chain(node.pod_cidrs.iter().map(|block| Self::inside("pod", *block)))
+            .chain(node.pod_cidrs.iter().map(|cidr| Self::inside("pod", *cidr)))
             .collect()
     }
 

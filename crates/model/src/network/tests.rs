@@ -242,7 +242,7 @@ fn a_node_refuses_a_pod_cidr_that_another_has_claimed() {
         "this Node is the older"
     );
     world.node("me").claim.pod_cidrs.clear();
-    let Verdict::Refused(problem) = world.check(false) else { panic!("it took the block") };
+    let Verdict::Refused(problem) = world.check(false) else { panic!("it took the pod CIDR") };
     assert_eq!(problem.reason, Reason::PodRangeConflict);
     assert!(problem.message.contains("of node me overlaps 10.42.1.0/24, which node other had first"));
 }

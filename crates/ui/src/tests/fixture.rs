@@ -88,8 +88,8 @@ impl Running {
         running
     }
 
-    pub fn tell(&self, node: &str, news: ResponseTypes) {
-        self.board.record(GetFlowsResponse::new(node, now(), news));
+    pub fn tell(&self, node: &str, response: ResponseTypes) {
+        self.board.record(GetFlowsResponse::new(node, now(), response));
     }
 
     pub fn record(&self, flows: impl IntoIterator<Item = Flow>) {

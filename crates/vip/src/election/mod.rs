@@ -157,8 +157,8 @@ impl Election {
         };
         let healthier_since = (self.me.health() > sender.health()).then_some(since);
         // Past the delay, a less healthy holder's advertisements no longer put off the takeover.
-        let last_heeded = healthier_since.map_or(now, |since| now.min(since + PREEMPT_DELAY));
-        let take_over_at = last_heeded + 3 * interval + skew;
+        let last_counted = healthier_since.map_or(now, |since| now.min(since + PREEMPT_DELAY));
+        let take_over_at = last_counted + 3 * interval + skew;
         self.state = State::Backup { holder: Some(sender.address), take_over_at, healthier_since };
     }
 

@@ -51,6 +51,12 @@ fn the_node_at_fault_fails_and_its_peers_do_not() -> Result<()> {
                 Ok(problem["message"].to_string())
             })
         };
+        let uplink = lab.node(3).net()?;
+        uplink.ip("link set eth0 mtu 1350")?;
+        await_only_n3("PathMtuTooSmall")?;
+        uplink.ip("link set eth0 mtu 1450")?;
+        lab.await_healthy()?;
+
         lab.wire().block("iifname n3 udp dport 8472")?;
         await_only_n3("PodPathBlocked")?;
         // To the rest of the cluster, this is a power cut.

@@ -1,4 +1,4 @@
-//! Flows and the news between them, as lines for a terminal.
+//! Flows and notices of losses and nodes, as lines for a terminal.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};

@@ -39,7 +39,7 @@ impl Gate {
     }
 
     /// `message` is an initiation or a response.
-    pub fn judge<'a>(
+    pub fn check<'a>(
         &mut self,
         source: IpAddr,
         message: &[u8],
@@ -76,7 +76,7 @@ fn a_flood_is_held_to_its_budget_and_a_peer_still_gets_in() {
     };
     let admitted = |gate: &mut Gate, source, message: &[u8]| {
         (0..1000)
-            .filter(|_| matches!(gate.judge(source, message, now, &mut [0; 256]), Verdict::Admit))
+            .filter(|_| matches!(gate.check(source, message, now, &mut [0; 256]), Verdict::Admit))
             .count()
     };
     let [flooder, peer] = [2, 3].map(|number| IpAddr::from([192, 0, 2, number]));
@@ -87,7 +87,7 @@ fn a_flood_is_held_to_its_budget_and_a_peer_still_gets_in() {
     assert_eq!(admitted(&mut gate, flooder, &for_another_key), 0);
     assert_eq!(admitted(&mut gate, flooder, &initiation(&mut sender)), WITHOUT_COOKIE as usize);
     for (source, stranger) in [(flooder, peer), (peer, flooder)] {
-        let Verdict::Challenge(cookie) = gate.judge(source, &initiation(&mut sender), now, &mut buffer)
+        let Verdict::Challenge(cookie) = gate.check(source, &initiation(&mut sender), now, &mut buffer)
         else {
             panic!("{source} got no cookie");
         };

@@ -44,7 +44,7 @@ pub fn run(shared: &Shared, handshakes: &SyncSender<Message>) {
                             hand_over(datagram, sender);
                         }
                     }
-                    Ok(_) => match gate.judge(sender.ip(), datagram, Instant::now(), &mut reply) {
+                    Ok(_) => match gate.check(sender.ip(), datagram, Instant::now(), &mut reply) {
                         Verdict::Admit => hand_over(datagram, sender),
                         Verdict::Challenge(cookie) => udp.send(cookie, sender),
                         Verdict::Ignore => {}

@@ -18,12 +18,12 @@ const SESSION_BITS: u32 = 8;
 pub struct Peers {
     pub key: PrivateKey,
     pub mtu: usize,
-    /// Lets every handshake through: the gate has judged it already.
+    /// Lets every handshake through: the gate has checked it already.
     no_limit: Arc<RateLimiter>,
     by_key: HashMap<PublicKey, Arc<Peer>>,
     by_index: HashMap<u32, Arc<Peer>>,
     by_address: HashMap<IpAddr, Arc<Peer>>,
-    by_block: BTreeMap<IpNet, Arc<Peer>>,
+    by_cidr: BTreeMap<IpNet, Arc<Peer>>,
 }
 
 pub struct Peer {
@@ -44,7 +44,7 @@ impl Peers {
             by_key: HashMap::new(),
             by_index: HashMap::new(),
             by_address: HashMap::new(),
-            by_block: BTreeMap::new(),
+            by_cidr: BTreeMap::new(),
         };
         for (public, wanted) in &config.peers {
             let held = earlier.and_then(|earlier| earlier.by_key.get(public));
@@ -62,7 +62,7 @@ impl Peers {
                 Peer { key: *public, index, config: wanted.clone(), tunnel: Mutex::new(None), greeting_due }
                     .into()
             });
-            peers.by_block.extend(wanted.pod_cidrs.iter().map(|block| (*block, peer.clone())));
+            peers.by_cidr.extend(wanted.pod_cidrs.iter().map(|cidr| (*cidr, peer.clone())));
             peers.by_address.insert(wanted.endpoint.ip(), peer.clone());
             peers.by_index.insert(peer.index, peer.clone());
             peers.by_key.insert(*public, peer);
@@ -86,10 +86,10 @@ impl Peers {
         self.by_address.get(&address).map(Arc::as_ref)
     }
 
-    /// Blocks do not overlap, so only the last one that starts before `pod` can hold it.
+    /// Pod CIDRs do not overlap, so only the last one that starts before `pod` can hold it.
     pub fn owning(&self, pod: IpAddr) -> Option<&Peer> {
-        let (block, peer) = self.by_block.range(..=IpNet::from(pod)).next_back()?;
-        block.contains(&pod).then_some(peer)
+        let (cidr, peer) = self.by_cidr.range(..=IpNet::from(pod)).next_back()?;
+        cidr.contains(&pod).then_some(peer)
     }
 
     /// Runs `work` on the peer's tunnel, which is made if there is none.
@@ -107,7 +107,7 @@ impl Peer {
     }
 
     pub fn owns(&self, pod: IpAddr) -> bool {
-        self.config.pod_cidrs.iter().any(|block| block.contains(&pod))
+        self.config.pod_cidrs.iter().any(|cidr| cidr.contains(&pod))
     }
 
     pub fn tunnel(&self) -> MutexGuard<'_, Option<Box<Tunn>>> {
