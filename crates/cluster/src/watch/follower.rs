@@ -28,6 +28,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(2);
 const STEADY: Duration = Duration::from_secs(10);
 /// The same for an attempt that ended in a failure.
 const SLOWEST_REFUSAL: Duration = Duration::from_secs(120);
+/// How long a server may answer 429 before that is reported.
+const SHEDDING: Duration = Duration::from_secs(60);
 /// How soon an API that the cluster lacks is asked for again. A new connection also does that.
 const ABSENT_RETRY: Duration = Duration::from_secs(600);
 const HINT_RETRY: Duration = Duration::from_secs(60);
@@ -84,11 +86,15 @@ impl<T, U> Follower<T, U> {
     /// Never completes, and may be dropped at any point: the position moves only after a send.
     async fn follow_on(&mut self, link: &Link) {
         let (mut pause, on_refusal) = (FIRST_RETRY, self.collection.on_refusal);
+        let mut worked_at = Instant::now();
         self.had_a_break = true;
         loop {
             let began = Instant::now();
             let outcome = self.list_and_watch(link).await;
             let has_worked = began.elapsed() > if outcome.is_ok() { STEADY } else { SLOWEST_REFUSAL };
+            if has_worked || outcome.is_ok() {
+                worked_at = Instant::now();
+            }
             match &outcome {
                 Ok(()) | Err(Failure::Connection(_)) => {}
                 Err(failure) if failure.is(StatusCode::GONE) || failure.is(StatusCode::NOT_FOUND) => {
@@ -108,6 +114,9 @@ impl<T, U> Follower<T, U> {
                         self.send(Change::Listed(Vec::new())).await;
                     }
                 }
+                // A server sheds load while its caches fill, which can take most of a minute.
+                Err(failure)
+                    if failure.is(StatusCode::TOO_MANY_REQUESTS) && worked_at.elapsed() < SHEDDING => {}
                 // A server that is starting refuses for a moment, which is worth no warning.
                 Err(failure) if pause < LONGEST_RETRY && !failure.is(StatusCode::FORBIDDEN) => {}
                 Err(failure) => self.warn(Some(self.problem(failure))),
@@ -222,12 +231,10 @@ impl<T, U> Follower<T, U> {
         // Resuming would meet the same line again; a list gets past it.
         let event: Event = serde_json::from_str(line).inspect_err(|_| self.position = None)?;
         if event.r#type == "ERROR" {
-            self.position = None;
-            return Err(Failure::from_status(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                None,
-                event.object.get().as_bytes(),
-            ));
+            let failure =
+                Failure::from_status(StatusCode::INTERNAL_SERVER_ERROR, None, event.object.get().as_bytes());
+            self.position.take_if(|_| !failure.is(StatusCode::TOO_MANY_REQUESTS));
+            return Err(failure);
         }
         let Some(Converted { name, version, object }) = (self.collection.convert)(event.object.get()) else {
             return Ok(());
