@@ -57,7 +57,7 @@ fn nested(name: &str, value: Value) -> Value {
 /// Other settings of the same type, of which the old chart accepts at least one.
 fn alternatives(default: &Value) -> Vec<Value> {
     let all = match default {
-        Value::Bool(value) => json!([!value]),
+        Value::Bool(value) => json!([!value, value]),
         Value::Number(number) => json!([number.as_u64().unwrap_or(0) + 1, 1400]),
         Value::Array(_) => json!([["192.0.2.0/24"], ["192.0.2.1"], [{"name": "other"}], ["dns"]]),
         Value::Object(_) => json!([{"example": "other"}]),
