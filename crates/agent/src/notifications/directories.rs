@@ -29,7 +29,7 @@ impl Area {
     }
 }
 
-fn wanted(cni: &Cni) -> [(Area, PathBuf); 9] {
+fn wanted(cni: &Cni) -> [(Area, PathBuf); 10] {
     [
         (Area::State, RUN_DIR.into()),
         (Area::State, Path::new(RUN_DIR).join(endpoints::FOLDER)),
@@ -37,6 +37,7 @@ fn wanted(cni: &Cni) -> [(Area, PathBuf); 9] {
         (Area::State, Path::new(STATE_DIR).join(endpoints::FOLDER)),
         (Area::Cni, Path::new(&cni.conf_path).into()),
         (Area::Cni, Path::new(&cni.bin_path).into()),
+        (Area::Pins, PIN_ROOT.into()),
         (Area::Pins, Path::new(PIN_ROOT).join("maps")),
         (Area::Pins, Path::new(PIN_ROOT).join("links")),
         (Area::VipReports, bootlace_vip::report::DIRECTORY.into()),
@@ -61,19 +62,24 @@ impl Directories {
         self.inotify.as_ref().map(AsFd::as_fd)
     }
 
-    /// A directory that was not watched until now, or cannot be, counts as changed.
+    /// A directory that was not watched until now, or cannot be, counts as changed. So does one that is missing,
+    /// unless its parent's watch would tell of its going.
     pub fn watch(&mut self, cni: &Cni, mut changed: impl FnMut(Area)) {
         for (area, path) in wanted(cni) {
-            if self.watches.values().any(|(_, watched)| *watched == path) {
+            if self.is_watched(Some(&path)) {
                 continue;
             }
             match self.inotify.as_ref().map(|inotify| inotify.add_watch(&path, area.flags())) {
-                Some(Err(nix::Error::ENOENT)) => continue,
+                Some(Err(nix::Error::ENOENT)) if self.is_watched(path.parent()) => continue,
                 Some(Ok(watch)) => _ = self.watches.insert(watch, (area, path)),
                 _ => {}
             }
             changed(area);
         }
+    }
+
+    fn is_watched(&self, path: Option<&Path>) -> bool {
+        self.watches.values().any(|(_, watched)| Some(&**watched) == path)
     }
 
     pub fn drain(&mut self, mut changed: impl FnMut(Area)) {
@@ -87,10 +93,12 @@ impl Directories {
             if let Some((area, _)) = self.watches.get(&event.wd).filter(|_| !is_draft) {
                 changed(*area);
             }
-            // The directory is no longer at its path.
-            if event.mask.intersects(Flags::IN_IGNORED | Flags::IN_MOVE_SELF) {
-                self.watches.remove(&event.wd);
-                let _ = inotify.rm_watch(event.wd);
+            // Neither the directory nor any below it is at its path any more.
+            if event.mask.intersects(Flags::IN_IGNORED | Flags::IN_MOVE_SELF)
+                && let Some((_, gone)) = self.watches.get(&event.wd).cloned()
+            {
+                let stale = self.watches.extract_if(|_, (_, path)| path.starts_with(&gone));
+                stale.for_each(|(watch, _)| _ = inotify.rm_watch(watch));
             }
         }
     }

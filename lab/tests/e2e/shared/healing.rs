@@ -44,6 +44,15 @@ fn every_kind_of_drift_is_mended_by_the_same_agent() -> Result<()> {
         let (node, service) = (lab.node(2), web(lab)?);
         let started = local_report(&node)?["startedAt"].take();
         Drift::ALL.into_iter().try_for_each(|drift| mends(lab, &node, drift, service))?;
+        // Again at once, before the agent can watch the directories that it has just made.
+        let intact = Drift::PinsDeleted.state(&node)?;
+        for _ in 0..3 {
+            Drift::PinsDeleted.inject(&node)?;
+            wait_for("the pins", || {
+                ensure!(Drift::PinsDeleted.state(&node)? == intact);
+                Ok(())
+            })?;
+        }
         ensure!(local_report(&node)?["startedAt"] == started, "the agent restarted");
 
         // It pinned the very maps and links that are in use, and stored its pods again.
