@@ -8,6 +8,7 @@ use bootlace_cni::spec::conflist;
 use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use bootlace_model::settings::{ChainingMode, Cni};
+use serde_json::Value;
 
 use crate::store::files::{self, entries};
 
@@ -50,7 +51,9 @@ fn fingerprint(path: &Path) -> Option<(u64, u64)> {
 }
 
 pub fn ensure_config(cni: &Cni) -> Result<(), Problem> {
-    let (path, wanted) = (cni.config_file(), conflist(cni.chaining_mode));
+    let path = cni.config_file();
+    let held = read_config(&path);
+    let wanted = conflist(cni.chaining_mode, &held);
     if cni.chaining_mode == ChainingMode::Portmap && !Path::new(&cni.bin_path).join("portmap").exists() {
         return Err(Problem::new(
             Reason::PortmapMissing,
@@ -58,8 +61,8 @@ pub fn ensure_config(cni: &Cni) -> Result<(), Problem> {
             "install the CNI reference plugins, or set cni.chainingMode: none, since Bootlace serves hostPort itself",
         ));
     }
-    if fs::read_to_string(&path).ok().as_ref() != Some(&wanted) {
-        files::replace(&path, 0o644, wanted.as_bytes())
+    if held != wanted {
+        files::replace(&path, 0o644, format!("{wanted:#}\n").as_bytes())
             .map_err(|error| unwritable(&error, "cni.confPath"))?;
         tracing::info!("wrote {}", path.display());
     }
@@ -82,17 +85,23 @@ pub fn ensure_config(cni: &Cni) -> Result<(), Problem> {
     Ok(())
 }
 
+/// Null if it is missing or no JSON.
+fn read_config(path: &Path) -> Value {
+    fs::read(path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+}
+
 pub fn withdraw_config(cni: &Cni) -> Result<(), Problem> {
     files::remove(&cni.config_file()).map_err(|error| unwritable(&error, "cni.confPath"))
 }
 
-/// The configs that a runtime would prefer to ours, the winner first. Multus is none: it calls ours.
+/// The configs that a runtime would prefer to ours, the winner first. One that calls our plugin is none, nor is Multus.
 fn rivals(cni: &Cni) -> Vec<PathBuf> {
     let ours = cni.config_file();
     let is_rival = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let is_config = [".conf", ".conflist", ".json"].iter().any(|ending| name.ends_with(ending));
-        is_config && path.file_name() < ours.file_name() && !name.contains("multus") && !path.is_dir()
+        let calls_ours = || name.contains("multus") || read_config(path)["plugins"][0]["type"] == "bootlace";
+        is_config && path.file_name() < ours.file_name() && !path.is_dir() && !calls_ours()
     };
     let mut rivals: Vec<_> = entries(Path::new(&cni.conf_path)).filter(is_rival).collect();
     rivals.sort();
@@ -155,6 +164,32 @@ mod tests {
         Plugins::default().ensure(&cni).unwrap();
         remove_config(&cni).and(remove_plugins(&cni)).unwrap();
         assert_eq!(names(host.path()), before);
+    }
+
+    #[test]
+    fn a_mesh_may_append_its_plugin_or_copy_the_config() {
+        let host = tempfile::tempdir().unwrap();
+        let folder = host.path().to_str().unwrap();
+        let mut cni =
+            Cni { bin_path: folder.into(), conf_path: folder.into(), exclusive: true, ..Cni::default() };
+        ensure_config(&cni).unwrap();
+        let mut config = read_config(&cni.config_file());
+        config["plugins"].as_array_mut().unwrap().push(serde_json::json!({"type": "istio-cni"}));
+        let text = config.to_string();
+        let files = [cni.config_file(), host.path().join("02-istio-cni.conflist")];
+        files.iter().for_each(|file| fs::write(file, &text).unwrap());
+
+        ensure_config(&cni).unwrap();
+        assert!(files.iter().all(|file| fs::read_to_string(file).unwrap() == text));
+
+        fs::write(host.path().join("portmap"), "").unwrap();
+        cni.chaining_mode = ChainingMode::Portmap;
+        ensure_config(&cni).unwrap();
+        let plugins = read_config(&cni.config_file())["plugins"].take();
+        assert_eq!(
+            [0, 1, 2].map(|it| plugins[it]["type"].as_str()),
+            ["bootlace", "portmap", "istio-cni"].map(Some)
+        );
     }
 
     #[test]

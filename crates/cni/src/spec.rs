@@ -154,20 +154,20 @@ impl PortMapping {
     }
 }
 
-/// The network config that the agent installs.
-///
-/// It asks for version 1.0.0 although the plugin speaks 1.1. containerd 1.6 loads nothing newer, and a
-/// runtime that calls STATUS would make the node NotReady, taking its pods out of their Services,
-/// whenever the agent restarts.
-pub fn conflist(chaining: ChainingMode) -> String {
+/// The config to install. The plugins that others, such as istio-cni, have appended to the `held` one stay.
+pub fn conflist(chaining: ChainingMode, held: &Value) -> Value {
     let host_ports = json!({"portMappings": true});
-    let plugins = match chaining {
-        ChainingMode::None => json!([{"type": "bootlace", "capabilities": host_ports}]),
+    let mut plugins = match chaining {
+        ChainingMode::None => vec![json!({"type": "bootlace", "capabilities": host_ports})],
         ChainingMode::Portmap => {
-            json!([{"type": "bootlace"}, {"type": "portmap", "capabilities": host_ports}])
+            vec![json!({"type": "bootlace"}), json!({"type": "portmap", "capabilities": host_ports})]
         }
     };
-    format!("{:#}\n", json!({"cniVersion": "1.0.0", "name": "bootlace", "plugins": plugins}))
+    let is_foreign = |plugin: &&Value| {
+        plugin["type"].as_str().is_some_and(|name| !["bootlace", "portmap"].contains(&name))
+    };
+    plugins.extend(held["plugins"].as_array().into_iter().flatten().filter(is_foreign).cloned());
+    json!({"cniVersion": "1.0.0", "name": "bootlace", "plugins": plugins})
 }
 
 #[cfg(test)]

@@ -24,7 +24,10 @@ impl Area {
         let damage = Flags::IN_DELETE | Flags::IN_MOVED_FROM | Flags::IN_MODIFY | Flags::IN_MOVE_SELF;
         match self {
             Self::State | Self::Pins => damage,
-            Self::Cni | Self::VipReports => damage | Flags::IN_CREATE | Flags::IN_MOVED_TO,
+            // Not while a file is written in place: it would be read half done.
+            Self::Cni | Self::VipReports => {
+                damage.difference(Flags::IN_MODIFY) | Flags::IN_CLOSE_WRITE | Flags::IN_MOVED_TO
+            }
         }
     }
 }
