@@ -64,6 +64,8 @@ spec:
             runAsUser: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            # A confined container may not write its report to the host's /run.
+            seLinuxOptions: {type: spc_t}
             seccompProfile: {type: RuntimeDefault}
             capabilities:
               drop: [ALL]

@@ -55,6 +55,8 @@ spec:
         runAsUser: 0
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
+        seLinuxOptions:
+          type: spc_t
         seccompProfile:
           type: RuntimeDefault
         capabilities:

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 
 use kube::config::Kubeconfig;
 
-const KNOWN_KUBECONFIGS: [&str; 6] = [
+const KNOWN_KUBECONFIGS: [&str; 7] = [
     "/var/lib/rancher/rke2/agent/kubelet.kubeconfig",
     "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",
     "/etc/kubernetes/kubelet.conf",
     "/etc/kubernetes/kubeconfig-kubelet",
     "/run/k0s/nllb/kubeconfig.yaml",
     "/var/lib/k0s/kubelet.conf",
+    "/var/snap/microk8s/current/credentials/kubelet.config",
 ];
 const LARGEST_FILE: u64 = 1 << 20;
 
@@ -47,7 +48,7 @@ fn of_running_kubelets(root: &Path) -> Vec<PathBuf> {
 }
 
 fn runs_a_kubelet(name: &str) -> bool {
-    ["kubelet", "kubelite", "k3s", "rke2"].iter().any(|known| name.starts_with(known))
+    ["kubelet", "k3s", "rke2"].iter().any(|known| name.starts_with(known))
 }
 
 /// Kubeconfigs that a command line leads to. k3s runs its kubelet in its own process, and hides its
