@@ -10,5 +10,5 @@ busybox mount -t cgroup2 cgroup /sys/fs/cgroup
 busybox modprobe -a $(busybox cat /modules)
 
 # Emulation makes the fallback's tests slow, and the kernel's WireGuard has its own.
-/bin/tests --include-ignored --skip encryption:: --color never $(busybox cat /filter)
+/bin/tests --include-ignored --skip encryption:: --skip firewalls:: --color never $(busybox cat /filter)
 busybox reboot -f

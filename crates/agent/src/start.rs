@@ -49,6 +49,7 @@ pub async fn run(namespace: HostNamespace, identity: Identity, json: &str) -> an
     tokio::spawn(workers::publish::run(api.clone(), identity.clone(), shared.status.subscribe()));
     tokio::spawn(serve::socket::run(listeners, shared.clone()));
     tokio::spawn(serve::node_ports::run(shared.clone()));
+    tokio::spawn(serve::proxy_health::run(shared.clone()));
     serve::health::start(settings.health_port, shared.clone())?;
     // Last, so that flows go without if they were given the port of the health checks.
     let flows = observer::start(&identity.node.name, &settings.hubble, api.clone())?;

@@ -29,6 +29,9 @@
 // Leaves the packet to the next program on the device, and then to the kernel.
 #define PASS TC_ACT_UNSPEC
 
+// From clang 20 on, `__sync_fetch_and_add` becomes an instruction that needs Linux 5.12, and 5.18 on arm64.
+#define atomic_add(counter, delta) (void)__atomic_fetch_add(counter, delta, __ATOMIC_RELAXED)
+
 INLINE struct address mapped(__be32 ipv4) {
     return (struct address){{0, 0, bpf_htonl(0xffff), ipv4}};
 }

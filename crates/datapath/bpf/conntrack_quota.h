@@ -44,8 +44,8 @@ __noinline int charge(__u32 account, __u32 pool, __s32 delta) {
     __u32 *own = usage_of(account, pool), *total = usage_of(0, pool);
     if (pool == POOL_OVERFLOW || !own || !total)
         return 0;
-    __sync_fetch_and_add(own, delta);
-    __sync_fetch_and_add(total, delta);
+    atomic_add(own, delta);
+    atomic_add(total, delta);
     return 0;
 }
 

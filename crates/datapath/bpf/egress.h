@@ -4,6 +4,7 @@
 
 #include "connection.h"
 #include "forward.h"
+#include "last_hop.h"
 #include "origin.h"
 #include "probe.h"
 
@@ -81,9 +82,9 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
     struct ct_entry *ct = &p->ct;
     ct->flags |= CT_FROM_STACK;
     const bool can_create = can_create_ct(p);
-    if (can_create && hook == TO_UPLINK && !(skb->mark & MARK_SEEN)) {
+    if (can_create && hook == TO_UPLINK && !has_seen_mark(skb)) {
         const struct address host = {};
-        const enum drop_reason reason = load_balance(p, SCOPE_INSIDE, &host);
+        const enum drop_reason reason = load_balance(skb, p, SCOPE_INSIDE, &host);
         const bool may_be_foreign =
             ct->flags & CT_SERVICE && p->from_host && skb->ifindex != LOOPBACK_IFINDEX;
         if (may_be_foreign && !verify_sender(skb, p, node)) {
@@ -109,7 +110,7 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
 // Whether an earlier hook has fully handled the packet. SNAT to the gateway IP creates a new tuple, which
 // needs its own entry if paths can change.
 INLINE bool is_seen(const struct __sk_buff *skb, const struct node *node) {
-    return skb->mark & MARK_SEEN && !(node->paths_vary && (skb->mark & MARK_BITS) == MARK_SNAT_TO_GATEWAY);
+    return has_seen_mark(skb) && !(node->paths_vary && (skb->mark & MARK_BITS) == MARK_SNAT_TO_GATEWAY);
 }
 
 // Whether a packet that the stack routed natively belongs to a connection that must stay on the tunnel.
@@ -179,6 +180,8 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
         if (verdict != PASS)
             return verdict;
     }
+    if (hook == TO_UPLINK && reply && ct->ext_flags & CT_EXT_LAST_HOP)
+        return return_by_last_hop(skb);
     if (!rewrites || reply || !(ct->flags & CT_SERVICE))
         return PASS;
 

@@ -15,6 +15,11 @@ INLINE void set_mark(struct __sk_buff *skb, __u32 mark) {
     skb->mark = (skb->mark & ~MARK_BITS) | mark;
 }
 
+// Whether one of our hooks set MARK_SEEN. Any socket may have that bit in a mark of its own.
+INLINE bool has_seen_mark(const struct __sk_buff *skb) {
+    return skb->mark & MARK_SEEN && (skb->ingress_ifindex || !skb->sk || skb->mark == MARK_SEEN);
+}
+
 // If no node could serve the client, the packet is marked for netfilter to reject, so that the client fails
 // fast. Otherwise it is dropped, so that a load balancer can send the retry to another node.
 INLINE int drop_or_reject(struct __sk_buff *skb, enum drop_reason reason) {

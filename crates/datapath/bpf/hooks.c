@@ -25,9 +25,11 @@ INLINE bool is_link_local_multicast(const struct packet *p) {
 
 // Ingress of a pod's veth, on the host's side.
 SEC("classifier") int from_pod(struct __sk_buff *skb) {
+    const int verdict = l2_respond(skb, ON_POD_LINK);
+    if (verdict != PASS)
+        return verdict;
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, ETH_HLEN);
-    // Neighbour entries are permanent on both sides, so a pod has no need of ARP or NDP.
     if (!node || !p)
         return drop(skb, DROP_MALFORMED);
     if (is_link_local_multicast(p))
@@ -83,7 +85,7 @@ INLINE bool would_lower_tunnel_mtu(struct __sk_buff *skb, const struct packet *p
     return peer && peer->kind == RANGE_PEER && same_address(&peer->owner, &p->tuple.source);
 }
 
-INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header) {
+INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header, bool is_bridge) {
     if (encrypts && drop_ingress_cleartext(skb, link_header) != PASS)
         return TC_ACT_SHOT;
     const struct node *node = find_node();
@@ -94,18 +96,30 @@ INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header) {
         return PASS;
     if (would_lower_tunnel_mtu(skb, p, node))
         return drop(skb, DROP_TUNNEL_MTU);
+    p->from_bridge = is_bridge;
     return handle_ingress(skb, p, node, FROM_UPLINK);
 }
 
-// Ingress of each device that holds one of the node's addresses.
+INLINE int ethernet_ingress(struct __sk_buff *skb, bool is_bridge) {
+    // The kernel would remove a priority tag right after this hook, and deliver on the same device.
+    if (skb->vlan_present && !is_on_a_vlan(skb))
+        bpf_skb_vlan_pop(skb);
+    const int verdict = l2_respond(skb, ON_UPLINK);
+    return verdict == PASS ? uplink_ingress(skb, ETH_HLEN, is_bridge) : verdict;
+}
+
+// Ingress of each device by which clients may reach the node.
 SEC("classifier") int from_uplink(struct __sk_buff *skb) {
-    const int verdict = l2_respond(skb);
-    return verdict == PASS ? uplink_ingress(skb, ETH_HLEN) : verdict;
+    return ethernet_ingress(skb, false);
+}
+
+SEC("classifier") int from_bridge(struct __sk_buff *skb) {
+    return ethernet_ingress(skb, true);
 }
 
 // The same for devices without a link header, such as WireGuard and TUN.
 SEC("classifier") int from_ip_uplink(struct __sk_buff *skb) {
-    return uplink_ingress(skb, 0);
+    return uplink_ingress(skb, 0, false);
 }
 
 INLINE int egress_unless_seen(struct __sk_buff *skb, __u32 link_header) {
@@ -138,7 +152,7 @@ SEC("classifier") int to_pod(struct __sk_buff *skb) {
     // policy.
     if (!node || !p)
         return skb->sk && !skb->ingress_ifindex ? PASS : drop(skb, DROP_MALFORMED);
-    if (is_link_local_multicast(p) || (skb->mark & MARK_SEEN && destination_was_admitted(p)))
+    if (is_link_local_multicast(p) || (has_seen_mark(skb) && destination_was_admitted(p)))
         return PASS;
     return handle_egress(skb, p, node, TO_POD);
 }

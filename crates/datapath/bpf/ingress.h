@@ -8,6 +8,7 @@
 #include "cleartext.h"
 #include "connection.h"
 #include "forward.h"
+#include "last_hop.h"
 #include "origin.h"
 #include "probe.h"
 
@@ -85,6 +86,21 @@ __noinline int backend_has_connection(struct __sk_buff *skb) {
     return is_connected;
 }
 
+// Masquerading keeps a source port below the kernel's own range. If the node receives on that port, what the
+// other end sends there would pass for replies, and reach the client.
+__noinline int node_receives_on_source_port(struct __sk_buff *skb) {
+    const struct packet *p = find_packet();
+    const struct node *node = find_node();
+    if (!p || !node)
+        return false;
+    struct tuple reply = reversed(&p->ct.translated);
+    reply.destination = of_family(node->underlay, &reply.source);
+    struct service service;
+    return find_binding(skb, &reply, p->ipv6) != NOT_BOUND ||
+           find_service(&service, &reply.destination, reply.destination_port, reply.protocol, SCOPE_OUTSIDE,
+                        false);
+}
+
 // Whether socket LB or the sending node has already picked the backend. That saves three lookups.
 INLINE bool is_load_balanced_already(struct __sk_buff *skb, const struct packet *p, enum ingress_hook hook) {
     if (hook == FROM_POD)
@@ -98,12 +114,13 @@ INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p
     const bool can_create = can_create_ct(p);
     if (can_create && !is_load_balanced_already(skb, p, hook)) {
         enum scope scope = hook == FROM_POD ? SCOPE_INSIDE : SCOPE_OUTSIDE;
-        enum drop_reason reason = load_balance(p, scope, &p->tuple.source);
+        enum drop_reason reason = load_balance(skb, p, scope, &p->tuple.source);
         if (reason)
             return reason;
         // Hairpin: a pod would deliver replies to its own address locally, bypassing the hooks. So the
         // Service address becomes the source.
-        if (ct->flags & CT_SERVICE && same_address(&p->tuple.source, &ct->translated.destination))
+        if (hook == FROM_POD && ct->flags & CT_SERVICE &&
+            same_address(&p->tuple.source, &ct->translated.destination))
             ct->translated.source = p->tuple.destination;
     }
     // The uplink's hook would also drop it, but only after creating an entry with the wrong path.
@@ -115,6 +132,14 @@ INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p
     if (hook == FROM_UPLINK && is_for_host_backend && p->tuple.protocol == IPPROTO_TCP &&
         backend_has_connection(skb))
         ct->translated.source_port = random_nat_port(node);
+    const bool keeps_port =
+        ct->mark == MARK_MASQUERADE && bpf_ntohs(p->tuple.source_port) < FIRST_KERNEL_NAT_PORT;
+    if (can_create && keeps_port && node_receives_on_source_port(skb)) {
+        ct->translated.source_port = bpf_htons(FIRST_KERNEL_NAT_PORT | bpf_get_prandom_u32());
+        ct->flags |= CT_NAT;
+    }
+    if (hook == FROM_UPLINK && node->has_policy_routing && ct->flags & CT_SERVICE && replies_would_stray(skb))
+        ct->ext_flags |= CT_EXT_LAST_HOP;
     if (hook != FROM_POD && is_from_peer_host(p))
         ct->ext_flags |= CT_EXT_FROM_PEER_HOST;
     return admit_connection(skb, p, can_create);
@@ -171,10 +196,18 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
     if (hook == FROM_POD || (hop && hop->kind == HOP_POD))
         report_pod_packet(skb, p, hook != FROM_POD);
     const bool reply = ct->flags & CT_REPLY, rewrites = ct->flags & CT_NAT;
+    const bool uses_last_hop = ct->ext_flags & CT_EXT_LAST_HOP;
+    if (hook == FROM_UPLINK && uses_last_hop && !reply)
+        remember_last_hop(skb);
     if (!hop && reply && !(ct->flags & CT_FROM_STACK))
         return pass_to_stack(skb, p, node, hook);
     if (rewrites && rewrite(skb, p, &ct->translated))
         return drop(skb, DROP_REWRITE_FAILED);
+    if (hook == FROM_POD && uses_last_hop && reply && hop) {
+        const int verdict = return_by_last_hop(skb);
+        if (verdict != PASS)
+            return verdict;
+    }
     if (hop)
         return redirect_to_next_hop(skb, p, hop);
     // A reply whose source is a Service address would fail rp_filter on this device.
@@ -189,5 +222,6 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
         if (encode_origin_in_ttl(skb, p))
             return drop(skb, DROP_REWRITE_FAILED);
     }
-    return pass_to_stack(skb, p, node, hook);
+    // With br_netfilter, the packet has passed PREROUTING under its old addresses, and would not again.
+    return rewrites && p->from_bridge ? inject_into_host(skb, p, node) : pass_to_stack(skb, p, node, hook);
 }

@@ -21,7 +21,7 @@ typedef unsigned long long __u64;
 #define MARK_REJECT          0x00c0
 #define MARK_SNAT_TO_GATEWAY 0x10c0
 
-// The kernel's SNAT uses ports from here up and ours stays below, so the two never collide.
+// The kernel's SNAT picks ports from here up and ours stays below, so the two do not collide.
 #define FIRST_KERNEL_NAT_PORT 32768
 
 // Source ports (or echo identifiers) of health probes between gateway IPs. The second forces the tunnel.
@@ -55,7 +55,9 @@ struct node {
     __u8 masquerade[2];
     // `routingMode: auto`: a peer may move between the tunnel and the native path.
     __u8 paths_vary;
-    __u8 pad[7];
+    // The host has rules that choose among routing tables.
+    __u8 has_policy_routing;
+    __u8 pad[6];
 };
 
 #define MAX_NODE_ADDRESSES 8
@@ -146,6 +148,9 @@ struct frontend_key {
 // Packets from the other scope pass untranslated.
 #define FRONTEND_INSIDE_ONLY  0x8
 #define FRONTEND_OUTSIDE_ONLY 0x10
+// A ClusterIP that the host has on a device. A socket that is bound to it gets the traffic, as NodeLocal
+// DNSCache expects.
+#define FRONTEND_HELD_BY_HOST 0x20
 
 struct frontend {
     // By scope.
@@ -228,6 +233,8 @@ struct tuple {
 #define CT_EXT_ESTABLISHED 0x08
 // Tracked only to keep the connection on one path. It produces no events.
 #define CT_EXT_PATH_ONLY 0x10
+// Replies leave by the hop that the requests came from. See last_hop.h.
+#define CT_EXT_LAST_HOP 0x20
 
 // In seconds. An entry with a longer timeout is an established connection.
 #define CT_TIMEOUT_DATAGRAM 180
@@ -279,6 +286,12 @@ struct ct_entry {
 #ifdef LAYOUT_DRILL
     __u32 added_by_the_next_release[2];
 #endif
+};
+
+struct last_hop {
+    __u32 ifindex;
+    // The destination and the source of a reply's frame. Zero on a device without a link header.
+    __u8 macs[12];
 };
 
 struct fragment_ports {

@@ -4,6 +4,7 @@
 
 #include "conntrack.h"
 #include "service.h"
+#include "sockets.h"
 
 INLINE bool find_service_for(struct service *service, const struct packet *p, enum scope scope) {
     return find_service(service, &p->tuple.destination, p->tuple.destination_port, p->tuple.protocol, scope,
@@ -24,13 +25,22 @@ INLINE bool backend_is_still_valid(const struct packet *p, enum scope scope) {
            has_backend(&service, &backend);
 }
 
+// Global, to keep the key off the caller's stack.
+__noinline int host_serves_destination(struct __sk_buff *skb) {
+    const struct packet *p = find_packet();
+    return p && find_binding(skb, &p->tuple, p->ipv6) == BOUND_TO_THE_ADDRESS;
+}
+
 // Picks a backend if a new connection is addressed to a Service. `client` is the key for session affinity.
-INLINE enum drop_reason load_balance(struct packet *p, enum scope scope, const struct address *client) {
+INLINE enum drop_reason load_balance(struct __sk_buff *skb, struct packet *p, enum scope scope,
+                                     const struct address *client) {
     // A midstream packet would mean nothing to a newly picked backend. It may also be a reply to a host
     // socket whose port happens to be a NodePort.
     const bool starts = p->tuple.protocol == IPPROTO_UDP || is_syn(p);
     struct service service;
     if (!starts || !find_service_for(&service, p, scope))
+        return DROP_NONE;
+    if (service.flags & FRONTEND_HELD_BY_HOST && host_serves_destination(skb))
         return DROP_NONE;
     p->ct.flags |= CT_SERVICE;
     if (!service.key.port)

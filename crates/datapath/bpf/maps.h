@@ -56,6 +56,8 @@ MAP(accounts, ARRAY, __u32, struct account, 0);
 MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 0);
 // Keyed by a datagram's addresses, with its IP identification in place of the ports.
 MAP(fragments, LRU_HASH, struct tuple, struct fragment_ports, 0);
+// Keyed by the addresses of a reply, without its ports.
+MAP(last_hops, LRU_HASH, struct tuple, struct last_hop, 0);
 MAP(socket_nat, SK_STORAGE, int, struct socket_nat, BPF_F_NO_PREALLOC);
 MAP(drops, ARRAY, __u32, __u64, 0);
 MAP(tallies, ARRAY, __u32, __u64, 0);
@@ -108,5 +110,5 @@ INLINE void mark_peer_busy(const struct range *range, __u32 now) {
 INLINE void count(void *counters, __u32 index) {
     __u64 *counter = bpf_map_lookup_elem(counters, &index);
     if (counter)
-        __sync_fetch_and_add(counter, 1);
+        atomic_add(counter, 1);
 }

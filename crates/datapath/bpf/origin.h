@@ -7,6 +7,7 @@
 #pragma once
 
 #include "rewrite.h"
+#include "sockets.h"
 
 #define HOST_TTL          255
 #define MAX_FORWARDED_TTL 128
@@ -16,18 +17,6 @@
 // Forwarded packets have an ingress ifindex, except that IPv6 fragmentation clears it.
 INLINE bool is_from_host(struct __sk_buff *skb, const struct packet *p) {
     return !skb->ingress_ifindex && (p->ip.fragment == NOT_FRAGMENTED || skb->sk);
-}
-
-// Fills the key for a socket lookup of this tuple. Returns its size.
-INLINE __u32 socket_key(const struct tuple *t, bool ipv6, struct bpf_sock_tuple *key) {
-    __builtin_memcpy(&key->ipv6, t, sizeof key->ipv6);
-    if (ipv6)
-        return sizeof key->ipv6;
-    key->ipv4.saddr = t->source.words[3];
-    key->ipv4.daddr = t->destination.words[3];
-    key->ipv4.sport = t->source_port;
-    key->ipv4.dport = t->destination_port;
-    return sizeof key->ipv4;
 }
 
 // A macvlan or ipvlan device sends through the uplink from another namespace, where it can spoof everything

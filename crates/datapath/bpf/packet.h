@@ -62,6 +62,8 @@ struct packet {
     bool from_host;
     // It came out of the tunnel.
     bool from_tunnel;
+    // It came in on a bridge, so netfilter may have seen it already.
+    bool from_bridge;
     // A copy of its conntrack entry, or the entry being built.
     struct ct_entry ct;
 };

@@ -51,6 +51,11 @@ INLINE bool is_kernel_client_port(__be16 port) {
     return false;
 }
 
+INLINE bool is_in_a_pod_cidr(const struct address *address) {
+    const enum range_kind kind = kind_of(address);
+    return kind == RANGE_LOCAL_PODS || kind == RANGE_PEER_PODS;
+}
+
 INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
     const struct node *node = find_node();
     // A bound port may already be in use towards the same backend, and only the tc hooks can change it.
@@ -70,11 +75,14 @@ INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
     if (!loopback && is_kernel_client_port(nat.frontend.port))
         return ALLOW;
     // Source ranges and affinity need the client's address, which the socket does not have yet.
-    if (service.flags & FRONTEND_RESTRICTED || (service.affinity_seconds && !host))
+    if (service.flags & (FRONTEND_RESTRICTED | FRONTEND_HELD_BY_HOST) || (service.affinity_seconds && !host))
         return ALLOW;
 
     const struct address host_client = {};
     if (!pick_backend(&service, &host_client, &nat.backend))
+        return ALLOW;
+    // A pod may have a second device, as from Multus, on which it would look for any address but a pod's.
+    if (!host && !is_in_a_pod_cidr(&nat.backend.address))
         return ALLOW;
     struct socket_nat *record = bpf_sk_storage_get(&socket_nat, ctx->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
     if (record)

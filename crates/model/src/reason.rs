@@ -75,6 +75,7 @@ reasons! {
     NoCommonFamily: Error,
     PeerNotOnLink: Error,
     RouteFailed: Error,
+    DeviceNotServed: Error,
     PodOutsideBlock: Error,
     UnreadableLease: Error,
     EndpointUnknown: Error,

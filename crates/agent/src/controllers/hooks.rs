@@ -30,8 +30,8 @@ struct Attached {
     sockets: bool,
 }
 
-/// What is wrong with single pods.
-type PodProblems = Vec<(Option<Subject>, Problem)>;
+/// What is wrong with single pods and devices.
+type DeviceProblems = Vec<(Option<Subject>, Problem)>;
 
 impl Hooks {
     pub fn open(maps: &Arc<Maps>, programs: Programs) -> anyhow::Result<Self> {
@@ -45,7 +45,7 @@ impl Hooks {
         })
     }
 
-    fn ensure(&mut self, cx: &mut Context) -> anyhow::Result<PodProblems> {
+    fn ensure(&mut self, cx: &mut Context) -> anyhow::Result<DeviceProblems> {
         let removed = cx.notified.filters.changes(&mut self.seen_filters);
         let pinned = self.ensure_pins(cx.notified);
         let problems = match &mut self.attached {
@@ -71,7 +71,7 @@ impl Hooks {
         Ok(())
     }
 
-    fn take_over(&mut self, cx: &mut Context) -> anyhow::Result<PodProblems> {
+    fn take_over(&mut self, cx: &mut Context) -> anyhow::Result<DeviceProblems> {
         let (node, mut outcome) = (cx.node, None);
         self.maps.inherit(&node.settings, |handover_programs| {
             let mut handover =
@@ -96,7 +96,7 @@ impl Attached {
         &mut self,
         hooks: &mut bpf::Hooks,
         Context { node, network, .. }: &mut Context,
-    ) -> anyhow::Result<PodProblems> {
+    ) -> anyhow::Result<DeviceProblems> {
         let wanted = node
             .host
             .devices
@@ -114,6 +114,9 @@ impl Attached {
                 (Err(_), _) if network.is_gone(&device.name) => {}
                 (Err(error), Some(pod)) => {
                     problems.push((Some(pod.subject()), failure(Reason::EndpointFailed, &error)))
+                }
+                (Err(error), None) if !node.relies_on(device) => {
+                    problems.push((None, failure(Reason::DeviceNotServed, &error)))
                 }
                 (Err(error), None) => outcome = outcome.and(Err(error)),
             }
@@ -140,7 +143,7 @@ fn role_of(node: &NodeState, device: &Device) -> Option<Role> {
         // A veth without an endpoint too, which drops all that it sends.
         _ if device.is_pod() => Some(Role::Pod),
         _ if device.is_loopback() => Some(Role::Loopback),
-        _ if node.host.is_uplink(device) => Some(Role::of_uplink(device)),
+        _ if node.host.faces_clients(device) => Some(Role::of_uplink(device)),
         name if name.starts_with(DEVICE_PREFIX) || device.master.is_some() => None,
         _ => node.settings.encryption.enabled.then(|| Role::of_other(device)),
     }

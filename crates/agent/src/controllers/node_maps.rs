@@ -59,6 +59,7 @@ fn facts(Context { node, network, .. }: &Context) -> Option<NodeFacts> {
         host_netns: netns_cookie(network),
         host_device: node.host.device(HOST_DEVICE)?.index,
         tunnels: node.tunnels(),
+        has_policy_routing: node.host.has_policy_routing(),
         pod_mtu: *node.network.pod_mtu,
     })
 }
@@ -67,7 +68,11 @@ impl Controller for NodeMaps {
     fn inputs(&self, node: &NodeState, _: &Notified) -> Version {
         let plan = &node.network;
         let of_plan = plan.ranges.version() + plan.gateways.version() + plan.pod_mtu.version();
-        of_plan + node.local().version() + node.tunnels_version() + node.restored_version()
+        of_plan
+            + node.local().version()
+            + node.tunnels_version()
+            + node.host.underlay_version()
+            + node.restored_version()
     }
 
     fn reconcile(&mut self, cx: &mut Context) -> Conditions {

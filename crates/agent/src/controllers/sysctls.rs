@@ -1,7 +1,6 @@
 //! Sets the sysctls, and records what they were so that `bootlace cleanup` can put them back.
 
 use bootlace_datapath::net::sysctl::{self, Change, Values};
-use bootlace_model::host::{DEVICE_PREFIX, Device};
 use bootlace_model::net::Family;
 use bootlace_model::node::{Conditions, NodeState};
 use bootlace_model::versioned::{Seen, Version};
@@ -37,8 +36,8 @@ impl Sysctls {
             .or_all_if(seen.underlay.update(node.host.underlay_version() + node.local().version()))
             .keys(|| devices.keys().copied());
         let changed = changed.iter().filter_map(|index| devices.get(index));
-        let forwarding =
-            changed.filter(|device| families.contains(&Family::V4) && must_forward(node, device));
+        // Any other device, such as one for management, is left as its administrator set it.
+        let forwarding = changed.filter(|device| families.contains(&Family::V4) && node.relies_on(device));
         forwarding.filter_map(sysctl::forwarding_on).try_for_each(|change| self.apply(change))
     }
 
@@ -56,13 +55,6 @@ impl Sysctls {
 
 fn families(node: &NodeState) -> Vec<Family> {
     node.local().pod_cidrs.iter().map(|cidr| Family::of(cidr.addr())).collect()
-}
-
-/// Any other device, such as one for management, is left as its administrator set it.
-fn must_forward(node: &NodeState, device: &Device) -> bool {
-    device.name.starts_with(DEVICE_PREFIX)
-        || device.addresses.iter().any(|address| node.local().underlay.contains(&address.net.addr()))
-        || node.host.has_default_route(device)
 }
 
 impl Controller for Sysctls {

@@ -5,4 +5,5 @@ pub mod health;
 pub mod http;
 pub mod metrics;
 pub mod node_ports;
+pub mod proxy_health;
 pub mod socket;

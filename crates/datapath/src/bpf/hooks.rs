@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use aya::programs::tc::{NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle, qdisc_add_clsact};
 use aya::programs::{Link, TcAttachType};
-use bootlace_model::host::Device;
+use bootlace_model::host::{Device, DeviceKind};
 use bootlace_netlink::tolerate;
 
 use super::mounts::cgroup_root;
@@ -40,6 +40,8 @@ pub enum Role {
     Uplink,
     /// An uplink without a link header.
     IpUplink,
+    /// An uplink whose packets netfilter may see before the programs do.
+    Bridge,
     Loopback,
     /// With encryption on, a device that is none of these is only kept from carrying pods' traffic.
     Other,
@@ -48,7 +50,11 @@ pub enum Role {
 
 impl Role {
     pub fn of_uplink(device: &Device) -> Self {
-        if device.has_link_header { Self::Uplink } else { Self::IpUplink }
+        match device.kind {
+            DeviceKind::Bridge => Self::Bridge,
+            _ if device.has_link_header => Self::Uplink,
+            _ => Self::IpUplink,
+        }
     }
 
     pub fn of_other(device: &Device) -> Self {
@@ -63,6 +69,7 @@ impl Role {
             Self::WireGuard => [Some("from_wireguard"), Some("to_wireguard")],
             Self::Uplink => [Some("from_uplink"), Some("to_uplink")],
             Self::IpUplink => [Some("from_ip_uplink"), Some("to_ip_uplink")],
+            Self::Bridge => [Some("from_bridge"), Some("to_uplink")],
             Self::Loopback => [None, Some("to_uplink")],
             Self::Other => [Some("from_other"), Some("to_other")],
             Self::IpOther => [Some("from_ip_other"), Some("to_ip_other")],

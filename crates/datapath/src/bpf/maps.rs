@@ -16,6 +16,8 @@ use crate::layout::*;
 
 /// Three times Kubernetes' threshold of 150,000 pods, in both families.
 const MAX_POD_ADDRESSES: u32 = 1 << 20;
+/// An entry that is evicted comes back with the client's next packet.
+const MAX_LAST_HOPS: u32 = 4096;
 const MAX_PROBES: u32 = 8192;
 /// Each CPU keeps up to 128 free entries of an LRU map to itself.
 const MIN_CONNTRACK_OVERFLOW: u32 = 1024;
@@ -74,6 +76,7 @@ impl Pin {
             Self::new::<account>("accounts", 1, ACCOUNTS),
             Self::new::<affinity>("affinities", 1, capacities.affinity),
             Self::new::<fragment_ports>("fragments", 1, capacities.fragments),
+            Self::new::<last_hop>("last_hops", 1, MAX_LAST_HOPS),
             Self::new::<socket_nat>("dialled", 1, 0).declared_as("socket_nat"),
             Self::new::<u64>("drops", 1, COUNTERS),
             Self::new::<u64>("tallies", 1, COUNTERS),

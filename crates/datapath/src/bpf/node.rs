@@ -27,6 +27,7 @@ pub struct NodeFacts {
     pub host_device: u32,
     pub tunnels: Tunnels,
     pub pod_mtu: u32,
+    pub has_policy_routing: bool,
 }
 
 impl Maps {
@@ -60,6 +61,7 @@ impl Maps {
             tunnel_port: tunnel_port.unwrap_or(0).to_be(),
             masquerade: Family::BOTH.map(|family| settings.masquerades(family).into()),
             paths_vary: settings.paths_vary().into(),
+            has_policy_routing: facts.has_policy_routing.into(),
             pad: [0; _],
         };
         (wanted != held).then_some(wanted)

@@ -235,6 +235,7 @@ fn encode(wanted: &Frontend, [inside, outside]: &[Vec<backend>; 2]) -> frontend 
         (wanted.clients == Clients::Inside, FRONTEND_INSIDE_ONLY),
         (wanted.clients == Clients::Outside, FRONTEND_OUTSIDE_ONLY),
         (split, FRONTEND_SPLIT),
+        (wanted.is_held_by_host, FRONTEND_HELD_BY_HOST),
         (wanted.source_ranges.is_some(), FRONTEND_RESTRICTED),
         (split && !inside.is_empty(), FRONTEND_SERVED_ELSEWHERE),
     ];
@@ -260,6 +261,7 @@ pub fn read_frontends(root: &Path) -> anyhow::Result<BTreeMap<FrontendKey, Front
                 FRONTEND_OUTSIDE_ONLY => Clients::Outside,
                 _ => Clients::All,
             },
+            is_held_by_host: held.flags & FRONTEND_HELD_BY_HOST != 0,
             backends: list(SCOPE_INSIDE),
             outside_backends: (held.flags & FRONTEND_SPLIT != 0).then(|| list(SCOPE_OUTSIDE)),
             affinity_seconds: (held.affinity_seconds != 0).then_some(held.affinity_seconds),

@@ -23,6 +23,12 @@ pub struct Change {
 pub fn changes(host: &Host, families: &[Family]) -> Vec<Change> {
     // Without it, one segment outside the window escapes NAT and draws a reset.
     let mut wanted = vec![("net/netfilter/nf_conntrack_tcp_be_liberal".to_owned(), "1")];
+    // After the kernel's 60 s, a client that has closed its sending side would lose its NAT and the answer.
+    let close_wait = "net/netfilter/nf_conntrack_tcp_timeout_close_wait";
+    if read(close_wait).and_then(|seconds| seconds.parse::<u32>().ok()).is_some_and(|seconds| seconds < 3600)
+    {
+        wanted.push((close_wait.into(), "3600"));
+    }
     if families.contains(&Family::V4) {
         wanted.extend([
             ("net/ipv4/ip_forward".into(), "1"),

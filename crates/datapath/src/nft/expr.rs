@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use bootlace_model::net::Family;
+use bootlace_model::net::{Family, Protocol};
 use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::{
     Bitwise, Cmp, DataAttribute, Expressions, Immediate, Meta, MetaKey, Operator, Payload, Register, Verdict,
@@ -27,9 +27,53 @@ pub fn mark_is(mask: u32, value: u32) -> Expr {
     ]
 }
 
-pub fn add_mark(bit: u32) -> Expr {
-    let store = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(Register::Reg1)]);
-    vec![load(MetaKey::Mark), set_bit(bit), store]
+pub fn mark_is_not(mask: u32, value: u32) -> Expr {
+    vec![
+        load(MetaKey::Mark),
+        bits(&mask.to_ne_bytes(), &[0; 4]),
+        compare(Operator::NotEqual, &value.to_ne_bytes()),
+    ]
+}
+
+/// The same as [`mark_is`], as iptables writes it. Its 1.8.7 leaves the other form out when it saves a rule.
+pub fn xtables_mark_is(mask: u32, value: u32) -> Expr {
+    // `struct xt_mark_mtinfo1`, padded to 8 bytes.
+    let info = [value, mask, 0, 0].map(u32::to_ne_bytes).concat();
+    let attributes = [(1, b"mark\0".to_vec()), (2, 1u32.to_be_bytes().into()), (3, info)];
+    let attributes = attributes.map(|(kind, value)| DefaultNla::new(kind, value)).into();
+    vec![Expressions::Other { expression_type: "match".into(), attributes }]
+}
+
+/// Leaves the bits outside `mask` as they are.
+pub fn set_mark(mask: u32, value: u32) -> Expr {
+    vec![load(MetaKey::Mark), bits(&(!mask).to_ne_bytes(), &value.to_ne_bytes()), store(MetaKey::Mark)]
+}
+
+/// Sets the priority to `tag`, with the mark's bits in `mask` added.
+pub fn copy_mark_to_priority(mask: u32, tag: u32) -> Expr {
+    vec![load(MetaKey::Mark), bits(&mask.to_ne_bytes(), &tag.to_ne_bytes()), store(MetaKey::Priority)]
+}
+
+pub fn priority_is(value: u32) -> Expr {
+    vec![load(MetaKey::Priority), compare(Operator::Equal, &value.to_ne_bytes())]
+}
+
+pub fn priority_is_not(mask: u32, value: u32) -> Expr {
+    vec![
+        load(MetaKey::Priority),
+        bits(&mask.to_ne_bytes(), &[0; 4]),
+        compare(Operator::NotEqual, &value.to_ne_bytes()),
+    ]
+}
+
+pub fn clear_priority() -> Expr {
+    vec![immediate(Register::Reg1, &[0; 4]), store(MetaKey::Priority)]
+}
+
+/// Whether it came in on a device other than `lo`, whose index is 1. A host socket's packet did not.
+pub fn came_from_a_device(did: bool) -> Expr {
+    let operator = if did { Operator::NotEqual } else { Operator::Equal };
+    vec![load(MetaKey::Iif), bits(&(!1u32).to_ne_bytes(), &[0; 4]), compare(operator, &[0; 4])]
 }
 
 pub fn connection_has_mark(bit: u32) -> Expr {
@@ -52,8 +96,16 @@ pub fn is_family(family: Family) -> Expr {
     vec![load(MetaKey::Nfproto), compare(Operator::Equal, &[family_number(family)])]
 }
 
-pub fn is_tcp() -> Expr {
-    vec![load(MetaKey::L4Proto), compare(Operator::Equal, &[libc::IPPROTO_TCP as u8])]
+pub fn is_protocol(protocol: Protocol) -> Expr {
+    vec![load(MetaKey::L4Proto), compare(Operator::Equal, &[protocol as u8])]
+}
+
+/// Must follow [`is_protocol`].
+pub fn source_port_is_below(port: u16) -> Expr {
+    const TRANSPORT_HEADER: u32 = 2;
+    let register = Payload::DestinationRegister(Register::Reg1);
+    let source = vec![register, Payload::Base(TRANSPORT_HEADER), Payload::Offset(0), Payload::Len(2)];
+    vec![Expressions::Payload(source), compare(Operator::LessThan, &port.to_be_bytes())]
 }
 
 /// Must follow [`is_family`].
@@ -92,8 +144,13 @@ pub fn reject_as_unreachable() -> Expr {
     vec![Expressions::Other { expression_type: "reject".into(), attributes: vec![kind, code] }]
 }
 
-/// To the address of the outgoing device, and to a port from `first_port` up.
-pub fn masquerade(first_port: u16) -> Expr {
+/// To the address of the outgoing device. The port stays if it is free, and a privileged one stays privileged.
+pub fn masquerade() -> Expr {
+    vec![other("masq", &[])]
+}
+
+/// Likewise, to a port from `first_port` up.
+pub fn masquerade_from(first_port: u16) -> Expr {
     // Unlike `nat`, it ignores the ports unless this flag is set.
     const PORTS_SPECIFIED: u32 = 2;
     [ports_from(first_port), vec![other("masq", &[(1, PORTS_SPECIFIED), (2, REG_2), (3, REG_3)])]].concat()
@@ -112,6 +169,10 @@ fn ports_from(first: u16) -> Expr {
 
 fn load(key: MetaKey) -> Expressions {
     Expressions::Meta(vec![Meta::Key(key), Meta::DestinationRegister(Register::Reg1)])
+}
+
+fn store(key: MetaKey) -> Expressions {
+    Expressions::Meta(vec![Meta::Key(key), Meta::SourceRegister(Register::Reg1)])
 }
 
 fn load_connection_mark() -> Expressions {

@@ -1,7 +1,8 @@
-//! Lets pod traffic through a FORWARD chain whose policy is DROP, as Docker leaves it.
+//! Lets pod traffic through a FORWARD chain that ends in a refusal: Docker's and ufw's policy of DROP, or the
+//! closing REJECT rule of RHEL's and Oracle's images.
 //!
-//! An accept in our own table would not help: every table must accept a packet. So these rules go at the end
-//! of iptables' chain, after the administrator's, and use only expressions that `iptables-save` can read.
+//! An accept in our own table would not help: every table must accept a packet. So these rules go in iptables'
+//! chain, after the administrator's and just before that refusal, in a form that `iptables-save` can read.
 
 use std::io;
 
@@ -11,60 +12,82 @@ use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage,
 };
 
-use super::expr::{accept, comes_from_device, count, goes_to_device, mark_is};
+use super::expr::{Expr, accept, comes_from_device, count, goes_to_device, mark_is, xtables_mark_is};
+use super::held_rule::HeldRule;
 use super::socket::{Nftables, new_rule};
-use crate::layout::{MARK_MASQUERADE, MARK_SEEN};
+use crate::layout::MARK_MASQUERADE;
 
 const FAMILIES: [NetfilterProtoFamily; 2] = [NetfilterProtoFamily::IPv4, NetfilterProtoFamily::IPv6];
 const TABLE: &str = "filter";
 const CHAIN: &str = "FORWARD";
 const COMMENT_PREFIX: &str = "bootlace: ";
+const COMMENTS: [&str; 3] = ["bootlace: from pods", "bootlace: to pods", "bootlace: to and from backends"];
+
+fn is_ours(rule: &HeldRule) -> bool {
+    rule.comment.starts_with(COMMENT_PREFIX)
+}
+
+fn deletion(rule: &HeldRule) -> NfTablesMessage {
+    let place = [RuleAttribute::Table(TABLE.into()), RuleAttribute::Chain(CHAIN.into())];
+    NfTablesMessage::DeleteRule(RuleMessage {
+        attributes: place.into_iter().chain([RuleAttribute::Handle(rule.handle)]).collect(),
+    })
+}
+
+/// Replaces our rules among `held` with new ones, before the `closing` rule or at the end.
+fn replacement(
+    held: &[HeldRule],
+    closing: Option<&HeldRule>,
+    has_mark: fn(u32, u32) -> Expr,
+) -> Vec<NfTablesMessage> {
+    let matches = [
+        comes_from_device(DEVICE_PREFIX),
+        goes_to_device(DEVICE_PREFIX),
+        has_mark(MARK_MASQUERADE, MARK_MASQUERADE),
+    ];
+    let additions = COMMENTS.into_iter().zip(matches).map(|(comment, matches)| {
+        new_rule(
+            TABLE,
+            CHAIN,
+            closing.map(|rule| rule.handle),
+            comment,
+            [matches, count(), accept()].concat(),
+        )
+    });
+    held.iter().filter(|rule| is_ours(rule)).map(deletion).chain(additions).collect()
+}
 
 impl Nftables {
-    /// Returns whether it added anything.
+    /// Returns whether it changed anything.
     pub fn open_forward_chains(&mut self) -> io::Result<bool> {
-        let mut added = false;
+        let mut changed = false;
         for family in FAMILIES {
-            if !self.drops_by_default(family)? {
+            let held = self.rules(family, TABLE, Some(CHAIN))?;
+            let closing = held.iter().position(HeldRule::refuses_everything);
+            if closing.is_none() && !self.drops_by_default(family)? {
                 continue;
             }
-            let held = self.rules(family, TABLE, Some(CHAIN))?;
-            let wanted = [
-                ("from pods", comes_from_device(DEVICE_PREFIX)),
-                ("to pods", goes_to_device(DEVICE_PREFIX)),
-                ("to backends", mark_is(MARK_SEEN, MARK_SEEN)),
-                ("from backends", mark_is(MARK_MASQUERADE, MARK_MASQUERADE)),
-            ];
-            let missing: Vec<_> = (wanted.into_iter())
-                .map(|(what, matches)| {
-                    (format!("{COMMENT_PREFIX}{what}"), [matches, count(), accept()].concat())
-                })
-                .filter(|(comment, _)| !held.iter().any(|rule| rule.comment == *comment))
-                .map(|(comment, rule)| new_rule(TABLE, CHAIN, &comment, rule))
-                .collect();
-            if !missing.is_empty() {
-                self.commit(family, missing)?;
-                added = true;
+            let reached = held[..closing.unwrap_or(held.len())].iter().filter(|rule| is_ours(rule));
+            if reached.map(|rule| &rule.comment).eq(COMMENTS) {
+                continue;
             }
+            let closing = closing.map(|position| &held[position]);
+            match self.commit(family, replacement(&held, closing, xtables_mark_is)) {
+                // Without nft_compat, the chain is nft's own, and no iptables will save it.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    self.commit(family, replacement(&held, closing, mark_is))?
+                }
+                committed => committed?,
+            }
+            changed = true;
         }
-        Ok(added)
+        Ok(changed)
     }
 
     pub(super) fn close_forward_chains(&mut self) -> io::Result<()> {
         for family in FAMILIES {
-            let ours = self
-                .rules(family, TABLE, Some(CHAIN))?
-                .into_iter()
-                .filter(|rule| rule.comment.starts_with(COMMENT_PREFIX));
-            let deletion = |handle| {
-                let attributes = vec![
-                    RuleAttribute::Table(TABLE.into()),
-                    RuleAttribute::Chain(CHAIN.into()),
-                    RuleAttribute::Handle(handle),
-                ];
-                NfTablesMessage::DeleteRule(RuleMessage { attributes })
-            };
-            self.commit(family, ours.map(|rule| deletion(rule.handle)).collect())?;
+            let held = self.rules(family, TABLE, Some(CHAIN))?;
+            self.commit(family, held.iter().filter(|rule| is_ours(rule)).map(deletion).collect())?;
         }
         Ok(())
     }

@@ -3,7 +3,9 @@
 
 mod expr;
 mod forward;
+mod held_rule;
 mod notifications;
+mod rules;
 mod socket;
 mod table;
 

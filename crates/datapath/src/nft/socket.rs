@@ -12,18 +12,11 @@ use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::expr::Expr;
+use super::held_rule::HeldRule;
 
 const NFTABLES_SUBSYSTEM: u16 = 10;
 
 pub struct Nftables(Netlink<NetfilterMessage>);
-
-/// A rule as the kernel holds it. Ours in other tables are known by their comments.
-#[derive(PartialEq)]
-pub(super) struct HeldRule {
-    pub handle: u64,
-    pub comment: String,
-    pub expressions: Vec<RuleAttribute>,
-}
 
 impl Nftables {
     pub fn open() -> io::Result<Self> {
@@ -41,7 +34,13 @@ impl Nftables {
             (NetfilterMessage::new(header, NetfilterMessageInner::None(message)), 0)
         };
         let changes = changes.into_iter().map(|change| {
-            let flags = match change {
+            let flags = match &change {
+                // It then goes before that rule.
+                NfTablesMessage::NewRule(rule)
+                    if rule.attributes.iter().any(|it| matches!(it, RuleAttribute::Position(_))) =>
+                {
+                    NLM_F_CREATE
+                }
                 NfTablesMessage::NewRule(_) => NLM_F_CREATE | NLM_F_APPEND,
                 NfTablesMessage::NewTable(_) | NfTablesMessage::NewChain(_) => NLM_F_CREATE,
                 _ => 0,
@@ -88,33 +87,28 @@ fn addressed(family: NetfilterProtoFamily, message: NfTablesMessage) -> Netfilte
     NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), NetfilterMessageInner::NfTables(message))
 }
 
-pub(super) fn new_rule(table: &str, chain: &str, comment: &str, expressions: Expr) -> NfTablesMessage {
+/// It goes at the end of the chain, or `before` the rule with that handle.
+pub(super) fn new_rule(
+    table: &str,
+    chain: &str,
+    before: Option<u64>,
+    comment: &str,
+    expressions: Expr,
+) -> NfTablesMessage {
     // One item of type 0, the comment, as both nft and iptables read it.
     let user_data = [&[0, comment.len() as u8 + 1], comment.as_bytes(), &[0]].concat();
+    let attributes = [
+        RuleAttribute::Table(table.into()),
+        RuleAttribute::Chain(chain.into()),
+        RuleAttribute::Expressions(expressions.into_iter().map(Into::into).collect()),
+        RuleAttribute::UserData(user_data),
+    ];
     NfTablesMessage::NewRule(RuleMessage {
-        attributes: vec![
-            RuleAttribute::Table(table.into()),
-            RuleAttribute::Chain(chain.into()),
-            RuleAttribute::Expressions(expressions.into_iter().map(Into::into).collect()),
-            RuleAttribute::UserData(user_data),
-        ],
+        attributes: attributes.into_iter().chain(before.map(RuleAttribute::Position)).collect(),
     })
 }
 
 fn read_rule(message: NetfilterMessage) -> Option<HeldRule> {
     let NetfilterMessageInner::NfTables(NfTablesMessage::NewRule(rule)) = message.inner else { return None };
-    let mut held = HeldRule { handle: 0, comment: String::new(), expressions: Vec::new() };
-    for attribute in rule.attributes {
-        match attribute {
-            RuleAttribute::Handle(handle) => held.handle = handle,
-            RuleAttribute::Expressions(_) => held.expressions.push(attribute),
-            RuleAttribute::UserData(data) => {
-                let text =
-                    data.get(2..).unwrap_or_default().split(|byte| *byte == 0).next().unwrap_or_default();
-                held.comment = String::from_utf8_lossy(text).into();
-            }
-            _ => {}
-        }
-    }
-    Some(held)
+    Some(rule.into())
 }

@@ -1,40 +1,20 @@
-//! The rules of `table inet bootlace`.
+//! Writes `table inet bootlace`, and notices when it has been changed.
 
 use std::io;
 
 use anyhow::anyhow;
-use bootlace_model::host::{DEVICE_PREFIX, VXLAN_DEVICE, WIREGUARD_DEVICE};
-use bootlace_model::net::{Family, gateway_ip};
 use bootlace_netlink::tolerate;
 use ipnet::IpNet;
 use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, Hook, HookNumber, InetHookNumber, NfTablesMessage, TableAttribute,
-    TableMessage,
+    ChainAttribute, ChainMessage, Hook, HookNumber, NfTablesMessage, TableAttribute, TableMessage,
 };
 
-use super::expr::*;
-use super::socket::{HeldRule, Nftables, new_rule};
-use crate::layout::{
-    FIRST_KERNEL_NAT_PORT, MARK_BITS, MARK_MASQUERADE, MARK_REJECT, MARK_SEEN, MARK_SNAT_TO_GATEWAY,
-};
+use super::held_rule::HeldRule;
+use super::rules::{Chain, chains};
+use super::socket::{Nftables, new_rule};
 
 const TABLE: &str = "bootlace";
-
-/// Just ahead of iptables' own chains, at 0 and 100.
-const BEFORE_FILTER: i32 = -10;
-const BEFORE_SOURCE_NAT: i32 = 90;
-
-struct Chain {
-    name: &'static str,
-    kind: &'static str,
-    hook: InetHookNumber,
-    priority: i32,
-    /// Each with its comment.
-    rules: Vec<(String, Expr)>,
-}
-
-const CHAINS: [&str; 3] = ["input", "forward", "postrouting"];
 
 /// The table as the kernel gave it back after it was written: flags, chains, and every rule's expressions.
 #[derive(PartialEq)]
@@ -79,7 +59,10 @@ impl Nftables {
         Ok(WrittenTable {
             pod_cidrs: pod_cidrs.into(),
             table: self.get(Inet, NfTablesMessage::GetTable(table()))?,
-            chains: CHAINS.iter().map(|name| self.chain(Inet, TABLE, name)).collect::<io::Result<_>>()?,
+            chains: chains(pod_cidrs)
+                .iter()
+                .map(|chain| self.chain(Inet, TABLE, chain.name))
+                .collect::<io::Result<_>>()?,
             rules: self.rules(Inet, TABLE, None)?,
         })
     }
@@ -101,7 +84,8 @@ impl Nftables {
                 ]),
             ];
             changes.push(NfTablesMessage::NewChain(ChainMessage { attributes }));
-            changes.extend(rules.into_iter().map(|(comment, rule)| new_rule(TABLE, name, &comment, rule)));
+            changes
+                .extend(rules.into_iter().map(|(comment, rule)| new_rule(TABLE, name, None, &comment, rule)));
         }
         self.commit(Inet, changes).map(|()| count)
     }
@@ -118,59 +102,4 @@ fn table() -> TableMessage {
 
 fn delete() -> NfTablesMessage {
     NfTablesMessage::DeleteTable(table())
-}
-
-fn rule<const N: usize>(comment: impl Into<String>, parts: [Expr; N]) -> (String, Expr) {
-    (comment.into(), parts.concat())
-}
-
-fn chains(pod_cidrs: &[IpNet]) -> [Chain; 3] {
-    let refusals = vec![
-        rule("refuse TCP for a Service", [mark_is(MARK_BITS, MARK_REJECT), is_tcp(), reject_with_reset()]),
-        rule("refuse the rest", [mark_is(MARK_BITS, MARK_REJECT), reject_as_unreachable()]),
-    ];
-    let replies = rule(
-        "mark our connections for FORWARD",
-        [connection_has_mark(MARK_MASQUERADE), add_mark(MARK_MASQUERADE)],
-    );
-    let [input, forward, postrouting] = CHAINS;
-    let filter = |name, hook, rules| Chain { name, kind: "filter", hook, priority: BEFORE_FILTER, rules };
-    [
-        filter(input, InetHookNumber::LocalIn, refusals.clone()),
-        filter(forward, InetHookNumber::Forward, [refusals, vec![replies]].concat()),
-        Chain {
-            name: postrouting,
-            kind: "nat",
-            hook: InetHookNumber::PostRouting,
-            priority: BEFORE_SOURCE_NAT,
-            rules: source_nat_rules(pod_cidrs),
-        },
-    ]
-}
-
-fn source_nat_rules(pod_cidrs: &[IpNet]) -> Vec<(String, Expr)> {
-    const FIRST_PORT: u16 = FIRST_KERNEL_NAT_PORT as u16;
-    let mut rules = vec![rule(
-        "remember our connections",
-        [mark_is(MARK_MASQUERADE, MARK_MASQUERADE), add_connection_mark(MARK_MASQUERADE)],
-    )];
-    for cidr in pod_cidrs {
-        let gateway = gateway_ip(cidr);
-        let (family, from_gateway) = (is_family(Family::of(gateway)), source_nat(gateway, FIRST_PORT));
-        rules.push(rule(
-            format!("a backend elsewhere answers to {gateway}"),
-            [mark_is(MARK_BITS, MARK_SNAT_TO_GATEWAY), family.clone(), from_gateway.clone()],
-        ));
-        rules.extend([VXLAN_DEVICE, WIREGUARD_DEVICE].map(|tunnel| {
-            rule(
-                format!("{tunnel} carries only {cidr}"),
-                [goes_to_device(tunnel), family.clone(), source_is_outside(*cidr), from_gateway.clone()],
-            )
-        }));
-    }
-    rules.extend([
-        rule("kube-proxy may have turned it back to a pod", [goes_to_device(DEVICE_PREFIX), accept()]),
-        rule("masquerade", [mark_is(MARK_BITS & !MARK_SEEN, MARK_MASQUERADE), masquerade(FIRST_PORT)]),
-    ]);
-    rules
 }

@@ -5,9 +5,11 @@
 #![cfg(target_os = "linux")]
 
 mod encryption;
+mod firewalls;
 mod fixture;
 mod guest;
 mod host;
+mod neighbours;
 mod origins;
 mod packets;
 mod paths;

@@ -37,6 +37,7 @@ fn random_frontend(random: &mut Rng, family: Family) -> Frontend {
     let ranges = [family.everything(), family.subnet(OUTSIDER).trunc(), family.ip(OUTSIDER).into()];
     let ranges: Vec<IpNet> = ranges.into_iter().filter(|_| random.bool()).collect();
     Frontend {
+        is_held_by_host: random.bool(),
         clients: random.choice([Clients::All, Clients::Inside, Clients::Outside]).unwrap(),
         backends,
         outside_backends: random.bool().then_some(outside),

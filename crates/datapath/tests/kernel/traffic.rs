@@ -29,7 +29,7 @@ use Access::{ClusterIp, Direct, NodePort};
 /// The client, how it dials, the server, and the source that the server sees.
 pub type Path = (Ipv4Addr, Access, Ipv4Addr, Ipv4Addr);
 
-pub const PATHS: [Path; 27] = [
+pub const PATHS: [Path; 28] = [
     (POD, Direct, NEIGHBOUR, POD),
     (POD, Direct, FAR_POD, POD),
     (POD, Direct, HOST, POD),
@@ -57,6 +57,7 @@ pub const PATHS: [Path; 27] = [
     (HOST, NodePort(HOST), POD, gateway_ip(1)),
     (HOST, NodePort(HOST), FAR_POD, gateway_ip(1)),
     (HOST, NodePort(FAR_HOST), FAR_POD, HOST),
+    (HOST, NodePort(FAR_HOST), HOST, FAR_HOST),
 ];
 
 /// A Service port and its target port, which no other conversation has.

@@ -40,6 +40,10 @@ impl Fib {
         self.tables.values().flat_map(|table| table.values().flatten())
     }
 
+    pub(super) fn routes_in(&self, table: u32) -> impl Iterator<Item = &Route> {
+        self.tables.get(&table).into_iter().flat_map(|table| table.values().flatten())
+    }
+
     pub(super) fn routes_inside(&self, range: &IpNet) -> impl Iterator<Item = &Route> {
         self.tables.values().flat_map(|table| table.children(range).flat_map(|(_, routes)| routes))
     }

@@ -4,10 +4,14 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::device::{Address, Device};
+use super::device::{Address, Device, DeviceKind};
 use super::mirror::Host;
-use super::route::{MAIN_TABLE, NextHop, Route};
+use super::route::{MAIN_TABLE, NextHop, Route, RouteKind, RuleAction};
 use crate::net::{Family, is_routable};
+
+const LOCAL_TABLE: u32 = 255;
+/// `default`, `main` and `local`.
+const KERNEL_TABLES: [u32; 3] = [253, MAIN_TABLE, LOCAL_TABLE];
 
 impl Host {
     /// The devices through which clients may reach the node, and the node its Services.
@@ -20,8 +24,31 @@ impl Host {
         device.is_underlay() && !device.is_loopback() && (has_address || self.has_default_route(device))
     }
 
+    /// Whether clients' packets may come in on it. A card needs no address for that.
+    pub fn faces_clients(&self, device: &Device) -> bool {
+        use DeviceKind::{Bond, Bridge, Physical, Veth, Vlan};
+        let is_card = matches!(device.kind, Physical | Bond | Bridge | Veth | Vlan) && device.has_link_header;
+        self.is_uplink(device) || (is_card && device.is_underlay() && device.up && device.master.is_none())
+    }
+
     pub fn has_default_route(&self, device: &Device) -> bool {
         self.fib.default_routes().any(|route| route.table == MAIN_TABLE && route.uses(device.index))
+    }
+
+    /// Whether any rule leads to a table other than the kernel's three.
+    pub fn has_policy_routing(&self) -> bool {
+        self.fib.rules.iter().any(
+            |rule| matches!(rule.action, RuleAction::Lookup { table, .. } if !KERNEL_TABLES.contains(&table)),
+        )
+    }
+
+    /// The addresses that the host takes for its own by a `local` route, as a cloud's agent adds for a balancer's.
+    pub fn locally_routed(&self) -> impl Iterator<Item = IpAddr> {
+        let local = self.fib.routes_in(LOCAL_TABLE).filter(|route| route.kind == RouteKind::Local);
+        let own = local.filter(|route| route.next_hops.iter().all(|hop| self.is_underlay_device(hop.device)));
+        let single =
+            own.map(|route| route.destination).filter(|net| net.prefix_len() == net.max_prefix_len());
+        single.map(|net| net.addr()).filter(|address| is_routable(*address))
     }
 
     /// The node's own addresses, each with its device.

@@ -136,6 +136,7 @@ impl Background {
         let outside = host.gateways().map(IpNet::from).chain(subnets.iter().copied());
         let underlay = (outside.map(|range| (range, RangeKind::Outside)))
             .chain(host.addresses().map(|(_, own)| (own.net.addr().into(), RangeKind::Host)))
+            .chain(host.locally_routed().map(|address| (address.into(), RangeKind::Host)))
             .collect();
         Self { protected, configured, underlay }
     }

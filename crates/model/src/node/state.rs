@@ -16,7 +16,7 @@ use super::policy::PolicyPlan;
 use super::runtime::RuntimeCheck;
 use super::services::{ServicePlan, subject_of};
 use crate::endpoints::{Endpoint, Endpoints};
-use crate::host::{Device, Host, Route};
+use crate::host::{DEVICE_PREFIX, Device, Host, Route};
 use crate::key::PublicKey;
 use crate::network::{Facts, LocalNode, Plan, Tunnels};
 use crate::objects::{Change, Name, Update};
@@ -231,6 +231,13 @@ impl NodeState {
 
     pub fn tunnels_version(&self) -> Version {
         self.settings.version() + self.network.uses_wireguard.version() + self.host.shared_devices_version()
+    }
+
+    /// Whether the pod network needs this device: one of Bootlace's, or one that leads to peers or the outside.
+    pub fn relies_on(&self, device: &Device) -> bool {
+        device.name.starts_with(DEVICE_PREFIX)
+            || device.addresses.iter().any(|address| self.local.node.underlay.contains(&address.net.addr()))
+            || self.host.has_default_route(device)
     }
 
     /// The devices on which a LoadBalancer address is announced.

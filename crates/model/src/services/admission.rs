@@ -16,6 +16,9 @@ use crate::net::{Protocol, Span, is_routable};
 use crate::objects::{Name, Node, Service};
 use crate::settings::Settings;
 
+/// kube-proxy's, at which a cloud's load balancer asks whether a node serves Services.
+pub const PROXY_HEALTH_PORT: u16 = 10256;
+
 const API_SERVER: &str = "the API server";
 const KUBELET: &str = "the kubelet";
 
@@ -94,6 +97,7 @@ impl Admission {
             (settings.tunnel_port, Protocol::Udp),
             (settings.encryption.port, Protocol::Udp),
             (settings.health_port, Protocol::Tcp),
+            (PROXY_HEALTH_PORT, Protocol::Tcp),
             (settings.hubble.port, Protocol::Tcp),
             (settings.hubble.metrics.port, Protocol::Tcp),
         ];
@@ -256,6 +260,10 @@ impl Admission {
                 self.mark_changed(Topic::Port(port.0));
             }
         }
+    }
+
+    pub fn local_addresses(&self) -> &BTreeSet<IpAddr> {
+        &self.local
     }
 
     pub fn set_local_addresses(&mut self, local: BTreeSet<IpAddr>) {

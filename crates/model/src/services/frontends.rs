@@ -56,6 +56,8 @@ pub struct Frontend {
     pub affinity_seconds: Option<u32>,
     /// `None` admits everyone.
     pub source_ranges: Option<Vec<IpNet>>,
+    /// A ClusterIP that is also on one of this node's devices. A host socket that is bound to it comes first.
+    pub is_held_by_host: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +90,7 @@ pub(super) struct Claim {
     pub outside_backends: Option<Arc<[SocketAddr]>>,
     pub affinity_seconds: Option<u32>,
     pub source_ranges: Option<Arc<[IpNet]>>,
+    pub is_held_by_host: bool,
 }
 
 impl Claim {
@@ -100,6 +103,7 @@ impl Claim {
             outside_backends: None,
             affinity_seconds: None,
             source_ranges: None,
+            is_held_by_host: false,
         }
     }
 }

@@ -13,6 +13,7 @@ mod quota;
 mod refusal;
 mod table;
 
+pub use admission::PROXY_HEALTH_PORT;
 pub use backends::Topology;
 pub use frontends::{Clients, Frontend, FrontendKey, HostPort};
 pub use owner::Owner;

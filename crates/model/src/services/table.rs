@@ -130,7 +130,11 @@ impl ServiceTable {
 
     /// The addresses that this node's devices have now.
     pub fn set_local_addresses(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
-        self.admission.set_local_addresses(addresses.into_iter().collect());
+        let addresses: BTreeSet<_> = addresses.into_iter().collect();
+        let changed = addresses.symmetric_difference(self.admission.local_addresses());
+        let owners = changed.filter_map(|&address| self.claims.winner(&FrontendKey { address, port: None }));
+        self.changed.extend(owners.cloned());
+        self.admission.set_local_addresses(addresses);
     }
 
     /// Reserves these API server addresses from now on.
@@ -319,7 +323,10 @@ impl ServiceTable {
         for claim in claims.into_iter().filter(|claim| seen.insert(claim.key)) {
             evaluated.topics.extend(Topic::of(claim.key, claim.rank));
             let Err(refusal) = self.admission.evaluate(claim.key, claim.rank, service) else {
-                evaluated.admitted.push(claim);
+                let is_local = || self.admission.local_addresses().contains(&claim.key.address);
+                evaluated
+                    .admitted
+                    .push(Claim { is_held_by_host: claim.rank == Rank::ClusterIp && is_local(), ..claim });
                 continue;
             };
             evaluated.refusals.insert((refusal, claim.key));

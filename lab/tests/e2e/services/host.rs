@@ -167,7 +167,7 @@ fn everything_on(node: &Node) -> Result<String> {
     node.sh("ip -brief link; ip -brief address; ip rule; tc qdisc
          ip route show table all | sed 's/ expires [0-9]*sec//'
          nft --stateless list ruleset
-         grep -rs . /proc/sys/net/ipv4/conf /proc/sys/net/ipv6/conf /proc/sys/net/netfilter/*liberal || true
+         grep -rs . /proc/sys/net/ipv4/conf /proc/sys/net/ipv6/conf /proc/sys/net/netfilter/*liberal /proc/sys/net/netfilter/*close_wait || true
          find /opt/cni/bin /etc/cni/net.d /sys/fs/bpf
          ls -d /run/bootlace /var/lib/bootlace 2>/dev/null || true")
 }

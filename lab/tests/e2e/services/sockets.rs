@@ -13,6 +13,7 @@ use super::{Check, checks};
 
 pub const CHECKS: &[Check] = checks![
     sockets_in_every_cgroup_are_translated_at_connect,
+    a_pods_socket_is_never_pointed_at_a_node,
     getpeername_shows_the_service,
     a_socket_on_a_privileged_port_keeps_it_and_the_services_address,
     a_socket_that_dials_smb_keeps_the_services_address,
@@ -42,6 +43,17 @@ fn sockets_in_every_cgroup_are_translated_at_connect(site: Site) -> Result<()> {
         })?;
         ensure!(peer == expected, "{} is connected to {peer}, not {expected}", client.name);
     }
+    Ok(())
+}
+
+/// With a macvlan device from Multus, the pod would look for the node there, and never reach its own.
+fn a_pods_socket_is_never_pointed_at_a_node(site: Site) -> Result<()> {
+    let web = site.service(json!({}), &[&site.far_host])?;
+    served(&[&site.pod], web.cluster_ip(), &["far-host"])?;
+    let peer = wait_for("a connection with a port of its own", || {
+        peer_on_the_wire(&site.pod, &site.pod.net.connect(Tcp, web.cluster_ip())?)
+    })?;
+    ensure!(peer == web.cluster_ip(), "the socket is connected to {peer}");
     Ok(())
 }
 

@@ -148,3 +148,17 @@ fn traffic_between_nodes_skips_the_forward_hook() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_node_stands_in_for_kube_proxy_in_its_health_port_and_its_conntrack_timeout() -> Result<()> {
+    TUNNEL.test(|lab| {
+        let node = lab.node(2);
+        let answer = lab.outside().sh(&format!("busybox wget -qO- {}:10256/healthz", node.ip()))?;
+        assert_eq!(answer, r#"{"healthy":true}"#);
+        assert_eq!(
+            node.sh("cat /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close_wait")?.trim(),
+            "3600"
+        );
+        Ok(())
+    })
+}

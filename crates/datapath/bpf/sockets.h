@@ -1,0 +1,41 @@
+// SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
+// Looks up the host's own sockets.
+#pragma once
+
+#include "packet.h"
+
+// Fills the key for a socket lookup of this tuple. Returns its size.
+INLINE __u32 socket_key(const struct tuple *t, bool ipv6, struct bpf_sock_tuple *key) {
+    __builtin_memcpy(&key->ipv6, t, sizeof key->ipv6);
+    if (ipv6)
+        return sizeof key->ipv6;
+    key->ipv4.saddr = t->source.words[3];
+    key->ipv4.daddr = t->destination.words[3];
+    key->ipv4.sport = t->source_port;
+    key->ipv4.dport = t->destination_port;
+    return sizeof key->ipv4;
+}
+
+enum binding {
+    NOT_BOUND,
+    BOUND_TO_ANY_ADDRESS,
+    BOUND_TO_THE_ADDRESS,
+};
+
+// How the host socket that would receive `t` is bound.
+INLINE enum binding find_binding(struct __sk_buff *skb, const struct tuple *t, bool ipv6) {
+    if (t->protocol != IPPROTO_TCP && t->protocol != IPPROTO_UDP)
+        return NOT_BOUND;
+    struct bpf_sock_tuple key;
+    const __u32 size = socket_key(t, ipv6, &key);
+    struct bpf_sock *socket = t->protocol == IPPROTO_TCP
+                                  ? bpf_sk_lookup_tcp(skb, &key, size, BPF_F_CURRENT_NETNS, 0)
+                                  : bpf_sk_lookup_udp(skb, &key, size, BPF_F_CURRENT_NETNS, 0);
+    if (!socket)
+        return NOT_BOUND;
+    // Read apart: the verifier allows only plain loads from a socket.
+    const __u32 ipv4_address = *(volatile __u32 *)&socket->src_ip4;
+    const __u32 ipv6_prefix = *(volatile __u32 *)&socket->src_ip6[0];
+    bpf_sk_release(socket);
+    return (ipv6 ? ipv6_prefix : ipv4_address) ? BOUND_TO_THE_ADDRESS : BOUND_TO_ANY_ADDRESS;
+}

@@ -1,0 +1,62 @@
+//! The host's own netfilter rules. These tests need `nft` and iptables, which the guest lacks.
+
+use std::io::ErrorKind;
+
+use bootlace_datapath::nft::Nftables;
+use bootlace_model::net::Family;
+use bootlace_model::net::Protocol::{Tcp, Udp};
+use bootlace_model::settings::RoutingMode::{Native, Tunnel};
+
+use crate::fixture::addresses::*;
+use crate::fixture::cluster::{Cluster, Link};
+use crate::fixture::conversation::dial;
+use crate::fixture::namespace::Namespace;
+use crate::traffic::Access::{Direct, NodePort};
+use crate::traffic::{assert_every_path_works, converse};
+
+#[test]
+fn every_path_works_while_the_host_overwrites_marks() {
+    let mut cluster = Cluster::new(Native, Link::Ethernet, Family::V4);
+    for node in [HOST, FAR_HOST] {
+        cluster.namespace_of(node).run(
+            "nft 'add table inet vpn; add chain inet vpn in { type filter hook prerouting priority -150; }; \
+             add rule inet vpn in meta mark set ct mark'",
+        );
+    }
+    assert_every_path_works(&mut cluster, Udp);
+
+    // A refusal is a request too.
+    cluster.serve(Family::V4, Tcp, at(CLUSTER_IP, 80), &[]);
+    let refused = dial(cluster.namespace_of(POD), Tcp, at(CLUSTER_IP, 80).into());
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+}
+
+#[test]
+fn pod_traffic_passes_a_closing_refusal_and_nothing_else_does() {
+    let mut cluster = Cluster::new(Tunnel, Link::Ethernet, Family::V4);
+    let rules = |host: &Namespace| host.run("iptables-nft -S FORWARD");
+    for closing in [
+        "-A FORWARD -j REJECT --reject-with icmp-host-prohibited",
+        "-A FORWARD -m comment --comment last -j DROP",
+        "-P FORWARD DROP",
+    ] {
+        let host = cluster.namespace_of(HOST);
+        host.run(&format!(
+            "iptables-nft -F FORWARD; iptables-nft -A FORWARD -d 203.0.113.1 -j DROP; iptables-nft {closing}"
+        ));
+        let open = || host.enter(|| Nftables::open().unwrap().open_forward_chains().unwrap());
+        assert!(open() && !open());
+
+        let before = rules(host);
+        host.run("iptables-nft-save | iptables-nft-restore");
+        assert!(!open(), "its own rules were not recognised after a restore");
+        assert_eq!(rules(host), before);
+        let ours: Vec<_> = before.lines().skip(2).take(3).collect();
+        let conditions = ["-i lace+", "-o lace+", "--mark 0x1000/0x1000"];
+        assert!(ours.iter().zip(conditions).all(|(rule, condition)| rule.contains(condition)), "{before}");
+
+        for path in [(POD, Direct, OUTSIDER, HOST), (OUTSIDER, NodePort(HOST), FAR_HOST, HOST)] {
+            converse(&mut cluster, Family::V4, Tcp, path).unwrap();
+        }
+    }
+}
