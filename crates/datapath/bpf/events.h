@@ -3,7 +3,7 @@
 // never delays a packet.
 #pragma once
 
-#include "packet.h"
+#include "sockets.h"
 
 #define DNS_PORT 53
 
@@ -17,18 +17,6 @@ struct event_record {
 };
 
 SCRATCH(event_scratch, struct event_record);
-
-// The Service address that a local socket connected to, if socket LB translated it to this packet's
-// destination.
-INLINE const struct backend *socket_lb_frontend(struct __sk_buff *skb, const struct packet *p) {
-    struct bpf_sock *socket = skb->sk;
-    if (!socket || !(socket = bpf_sk_fullsock(socket)))
-        return NULL;
-    const struct socket_nat *nat = bpf_sk_storage_get(&socket_nat, socket, NULL, 0);
-    const bool is_current = nat && nat->backend.port == p->tuple.destination_port &&
-                            same_address(&nat->backend.address, &p->tuple.destination);
-    return is_current ? &nat->frontend : NULL;
-}
 
 INLINE void fill_event(struct __sk_buff *skb, const struct packet *p, struct event *event) {
     const struct ct_entry *ct = &p->ct;

@@ -86,8 +86,7 @@ __noinline int backend_has_connection(struct __sk_buff *skb) {
     return is_connected;
 }
 
-// Masquerading keeps a source port below the kernel's own range. If the node receives on that port, what the
-// other end sends there would pass for replies, and reach the client.
+// If it does, what the other end sends to that port would pass for replies, and reach the client.
 __noinline int node_receives_on_source_port(struct __sk_buff *skb) {
     const struct packet *p = find_packet();
     const struct node *node = find_node();
@@ -99,6 +98,16 @@ __noinline int node_receives_on_source_port(struct __sk_buff *skb) {
     return find_binding(skb, &reply, p->ipv6) != NOT_BOUND ||
            find_service(&service, &reply.destination, reply.destination_port, reply.protocol, SCOPE_OUTSIDE,
                         false);
+}
+
+// Masquerade keeps a free port below the kernel's own range. Only a pod gets that, and towards a Service's
+// backend only a privileged port: the others there are for `choose_snat_source`.
+INLINE bool must_move_source_port(struct __sk_buff *skb, const struct packet *p, enum ingress_hook hook) {
+    const __u16 port = bpf_ntohs(p->tuple.source_port);
+    if (!has_ports(p->tuple.protocol) || port >= FIRST_KERNEL_NAT_PORT)
+        return false;
+    return hook != FROM_POD || (p->ct.flags & CT_SERVICE && port >= FIRST_NAT_PORT) ||
+           node_receives_on_source_port(skb);
 }
 
 // Whether socket LB or the sending node has already picked the backend. That saves three lookups.
@@ -132,9 +141,7 @@ INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p
     if (hook == FROM_UPLINK && is_for_host_backend && p->tuple.protocol == IPPROTO_TCP &&
         backend_has_connection(skb))
         ct->translated.source_port = random_nat_port(node);
-    const bool keeps_port =
-        ct->mark == MARK_MASQUERADE && bpf_ntohs(p->tuple.source_port) < FIRST_KERNEL_NAT_PORT;
-    if (can_create && keeps_port && node_receives_on_source_port(skb)) {
+    if (can_create && ct->mark == MARK_MASQUERADE && must_move_source_port(skb, p, hook)) {
         ct->translated.source_port = bpf_htons(FIRST_KERNEL_NAT_PORT | bpf_get_prandom_u32());
         ct->flags |= CT_NAT;
     }

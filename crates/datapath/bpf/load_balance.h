@@ -48,8 +48,12 @@ INLINE enum drop_reason load_balance(struct __sk_buff *skb, struct packet *p, en
     if (!source_range_allows(&service, &p->tuple.source))
         return DROP_SOURCE_RANGE;
 
+    // Picking again, where socket LB has left its pick to us, would favour the backends that are pods.
+    const struct socket_nat *picked = scope == SCOPE_INSIDE ? find_socket_nat(skb) : NULL;
     struct backend backend;
-    if (!pick_backend(&service, client, &backend))
+    if (picked && is_destination(&picked->frontend, p))
+        backend = picked->backend;
+    else if (!pick_backend(&service, client, &backend))
         return scope == SCOPE_OUTSIDE && service.flags & FRONTEND_SERVED_ELSEWHERE ? DROP_NO_LOCAL_BACKEND
                                                                                    : DROP_NO_BACKEND;
     p->ct.translated.destination = backend.address;

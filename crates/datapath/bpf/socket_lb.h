@@ -81,13 +81,13 @@ INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
     const struct address host_client = {};
     if (!pick_backend(&service, &host_client, &nat.backend))
         return ALLOW;
-    // A pod may have a second device, as from Multus, on which it would look for any address but a pod's.
-    if (!host && !is_in_a_pod_cidr(&nat.backend.address))
-        return ALLOW;
     struct socket_nat *record = bpf_sk_storage_get(&socket_nat, ctx->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
     if (record)
         *record = nat;
-    set_socket_peer(ctx, ipv6, &nat.backend);
+    // A pod may have a second device, as from Multus, on which it would look for any address but a pod's. The
+    // tc hooks translate to such a backend.
+    if (host || is_in_a_pod_cidr(&nat.backend.address))
+        set_socket_peer(ctx, ipv6, &nat.backend);
     return ALLOW;
 }
 

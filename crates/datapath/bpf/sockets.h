@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Looks up the host's own sockets.
+// Looks up the host's own sockets, and what socket LB has recorded of a packet's.
 #pragma once
 
 #include "packet.h"
@@ -14,6 +14,25 @@ INLINE __u32 socket_key(const struct tuple *t, bool ipv6, struct bpf_sock_tuple 
     key->ipv4.sport = t->source_port;
     key->ipv4.dport = t->destination_port;
     return sizeof key->ipv4;
+}
+
+INLINE const struct socket_nat *find_socket_nat(struct __sk_buff *skb) {
+    struct bpf_sock *socket = skb->sk;
+    if (!socket || !(socket = bpf_sk_fullsock(socket)))
+        return NULL;
+    return bpf_sk_storage_get(&socket_nat, socket, NULL, 0);
+}
+
+INLINE bool is_destination(const struct backend *address, const struct packet *p) {
+    return address->port == p->tuple.destination_port &&
+           same_address(&address->address, &p->tuple.destination);
+}
+
+// The Service address that a local socket connected to, if socket LB translated it to this packet's
+// destination.
+INLINE const struct backend *socket_lb_frontend(struct __sk_buff *skb, const struct packet *p) {
+    const struct socket_nat *nat = find_socket_nat(skb);
+    return nat && is_destination(&nat->backend, p) ? &nat->frontend : NULL;
 }
 
 enum binding {
