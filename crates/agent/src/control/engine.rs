@@ -61,7 +61,7 @@ impl Engine {
             node.handle(Event::StillAnnounced(kernel.maps.announced()), now);
             self.runners
                 .extend(self.early.take().map(|early| kernel.into_runners(early)).unwrap_or_default());
-            self.runners.iter().for_each(|runner| runner.register(node, now));
+            self.runners.iter_mut().for_each(|runner| runner.register(node, now));
             self.restore_at = Some(now + RESTORE_AFTER);
             Ok(())
         });

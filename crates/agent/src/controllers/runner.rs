@@ -32,8 +32,9 @@ impl Runner {
         Self { after, ..self }
     }
 
-    /// Makes its stage wait for it.
-    pub fn register(&self, node: &mut NodeState, now: Duration) {
+    /// Makes its stage wait for its next run, which is then due.
+    pub fn register(&mut self, node: &mut NodeState, now: Duration) {
+        self.seen = Seen::default();
         node.handle(Event::Reconciled(self.name, self.stage, Conditions::waiting()), now);
     }
 
@@ -89,4 +90,20 @@ fn the_wait_doubles_up_to_a_limit_and_a_success_resets_it() {
     };
     assert_eq!([true; 9].map(&mut after), [100, 200, 400, 800, 1600, 3200, 6400, 8000, 8000].map(Some));
     assert_eq!([false, true].map(after), [None, Some(100)]);
+}
+
+#[test]
+fn a_controller_that_has_run_is_due_again_once_its_stage_waits_for_it() {
+    use bootlace_model::objects::Name;
+    use bootlace_model::settings::{Live, resolve};
+
+    let settings = resolve("{}", Live::Unlisted, None).0;
+    let mut node = NodeState::new(Name::new("", "n1"), settings, Default::default(), Default::default());
+    let (mut runner, notified) =
+        (Runner::new("any", Stage::Kernel, super::tunnels::Tunnels), Notified::default());
+    runner.seen.update(runner.controller.inputs(&node, &notified));
+    assert_eq!(runner.due_at(&node, &notified), None);
+
+    runner.register(&mut node, Duration::ZERO);
+    assert_eq!(runner.due_at(&node, &notified), Some(Duration::ZERO));
 }
