@@ -40,8 +40,8 @@ externalIPs:
   # ranges. Packets from the network are served for any external IP, or, if this is not empty, only in these ranges.
   allowedCIDRs: []
 socketLB:
-  # Leave pods' sockets alone, so that a mesh's sidecar sees the Service's address.
-  hostNamespaceOnly: false
+  # Leave pods' sockets alone, so that a mesh sees the Service's address. With false, their TCP is translated in connect().
+  hostNamespaceOnly: true
 
 cni:
   # Where the container runtime looks for CNI plugins.

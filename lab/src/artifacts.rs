@@ -84,8 +84,15 @@ impl Product {
     pub(crate) fn write_image(&self, name: &str, archive: &Path) -> Result<()> {
         let programs = [("bootlace", self.binary.as_path())];
         let entrypoint = ["/usr/bin/bootlace"];
-        Image { name, programs: &programs, links: &[], entrypoint: &entrypoint, command: &["agent"] }
-            .write(archive)
+        Image {
+            name,
+            programs: &programs,
+            host_files: &[],
+            links: &[],
+            entrypoint: &entrypoint,
+            command: &["agent"],
+        }
+        .write(archive)
     }
 
     pub(crate) fn of(profile: &str) -> Self {

@@ -14,6 +14,8 @@ pub(crate) struct Image<'a> {
     pub name: &'a str,
     /// Static programs, each with its name in the image.
     pub programs: &'a [(&'a str, &'a Path)],
+    /// Files of this machine, each at its own path.
+    pub host_files: &'a [&'a str],
     /// More names for them: the link, then the program.
     pub links: &'a [(&'a str, &'a str)],
     pub entrypoint: &'a [&'a str],
@@ -61,6 +63,9 @@ impl Image<'_> {
         for (name, file) in self.programs {
             let program = fs::read(file).with_context(|| format!("reading {}", file.display()))?;
             add(&mut layer, EntryType::Regular, 0o755, &format!("usr/bin/{name}"), &program)?;
+        }
+        for path in self.host_files {
+            add(&mut layer, EntryType::Regular, 0o755, path.trim_start_matches('/'), &fs::read(path)?)?;
         }
         for (link, program) in self.links {
             layer.append_link(

@@ -15,7 +15,8 @@ use crate::control_plane::{self, API_PORT};
 use crate::network::Location;
 use crate::wait::each;
 use crate::{
-    Api, Authority, Machine, Node, PORT, Spec, Wire, artifacts, cgroups, pki, pod, reference, tools, wait_for,
+    Api, Authority, Machine, Node, PORT, Spec, Wire, artifacts, cgroups, kubeadm, pki, pod, reference, tools,
+    wait_for,
 };
 
 const SPEC: &str = "spec.json";
@@ -34,8 +35,15 @@ pub struct Lab {
 impl Lab {
     /// Boots a cluster, and waits until its nodes are registered and pods can be created.
     pub fn boot(spec: Spec) -> Result<Self> {
-        static COUNT: AtomicU32 = AtomicU32::new(0);
-        Self::boot_as(&format!("{}-{}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed)), spec)
+        Self::boot_as(&fresh_name(), spec)
+    }
+
+    /// Boots hosts that have containerd, kubeadm, a waiting kubelet and the images, and no cluster.
+    pub fn boot_for_kubeadm(spec: Spec) -> Result<Self> {
+        let lab = Self::create(&fresh_name(), spec)?;
+        lab.start_surroundings()?;
+        kubeadm::prepare(&lab)?;
+        Ok(lab)
     }
 
     /// Boots a cluster that others can attach to by name.
@@ -206,17 +214,21 @@ impl Lab {
         Ok(lab)
     }
 
-    fn start(&self) -> Result<()> {
+    fn start_surroundings(&self) -> Result<()> {
         self.switch().power_on()?;
-        self.control().power_on()?;
-        control_plane::start_etcd(self)?;
         pod::write_image(self)?;
-        let nodes: Vec<_> = (1..=self.spec.nodes).map(|number| self.node(number)).collect();
-        each(&nodes, Node::provision)?;
         each(&[self.outside(), self.internet()], |host| {
             host.power_on()?;
             host.add_service("server", ["lab-helper", "serve", &host.name, &PORT.to_string()])
-        })?;
+        })
+    }
+
+    fn start(&self) -> Result<()> {
+        self.start_surroundings()?;
+        self.control().power_on()?;
+        control_plane::start_etcd(self)?;
+        let nodes: Vec<_> = (1..=self.spec.nodes).map(|number| self.node(number)).collect();
+        each(&nodes, Node::provision)?;
 
         let identity = fs::read(self.dir.join(ADMIN))?;
         for server in self.servers() {
@@ -262,6 +274,11 @@ impl Drop for Lab {
             let _ = janitor.wait();
         }
     }
+}
+
+fn fresh_name() -> String {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    format!("{}-{}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed))
 }
 
 fn url_of(server: &Node) -> String {

@@ -30,7 +30,7 @@ impl Lab {
     pub fn save_logs(&self, dir: &Path) -> Result<()> {
         let _ = fs::remove_dir_all(dir);
         fs::create_dir_all(dir)?;
-        for machine in self.machines() {
+        for machine in self.machines().into_iter().filter(|machine| machine.log_dir().exists()) {
             let copy = dir.join(&machine.name);
             Command::new("cp").args(["-r", "--no-preserve=mode"]).arg(machine.log_dir()).arg(&copy).read()?;
             if let Ok(network) = machine.sh("ip address; ip route; ip -6 route; nft list ruleset") {

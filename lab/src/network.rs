@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
-use crate::{Family, Lab, Machine, Netns, reference};
+use crate::{Family, Lab, Machine, Netns, reference, shape};
 
 const GATEWAY: u8 = 254;
 
@@ -112,7 +112,24 @@ impl Wire<'_> {
             }
             net.ip(&format!("route add default via {gateway} dev eth0"))?;
         }
+        self.shape(machine)?;
         reference::add_routes(machine)
+    }
+
+    fn shape(&self, machine: &Machine) -> Result<()> {
+        let spec = &self.lab.spec;
+        let Location::Lan(host @ ..100) = machine.location else { return Ok(()) };
+        if spec.shapes.is_empty() {
+            return Ok(());
+        }
+        for card in spec.shapes.iter().filter_map(|shape| shape.card()) {
+            let (port, mtu, pid) = (format!("{}-{card}", machine.name), spec.mtu, machine.pid()?);
+            self.net()?.ip(&format!(
+                "link add {port} up master br0 mtu {mtu} type veth peer name {card} mtu {mtu} netns {pid}"
+            ))?;
+            machine.net()?.ip(&format!("link set {card} up"))?;
+        }
+        machine.sh(&shape::script(spec, host, GATEWAY)).map(drop)
     }
 
     pub(crate) fn disconnect(&self, machine: &Machine) -> Result<()> {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::control_plane::{self, API_PORT, CA};
 use crate::shell::commas;
-use crate::{Machine, Run, items, pod, wait_for};
+use crate::{Layout, Machine, Run, items, pod, wait_for};
 
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
@@ -44,8 +44,8 @@ impl Node<'_> {
             (Some(endpoint), ..) => (endpoint, API_PORT),
             (None, None, true) => (self.ip(), API_PORT),
             (None, None, false) => (self.lab.node(1).ip(), API_PORT),
-            (None, Some(_), true) => (loopback, API_PORT),
-            (None, Some(port), false) => (loopback, port),
+            (None, Some(_), true) if spec.layout != Layout::Talos => (loopback, API_PORT),
+            (None, Some(port), _) => (loopback, port),
         };
         format!("https://{}", SocketAddr::from(address))
     }
@@ -116,14 +116,7 @@ impl Node<'_> {
     /// The first boot: all but the kubelet, which would back off if it started before an API server.
     pub(crate) fn provision(&self) -> Result<()> {
         let spec = &self.lab.spec;
-        self.power_on()?;
-        // A real node has a name server, but none that knows the cluster's names.
-        self.write("/etc/resolv.conf", "nameserver 127.0.0.1\n")?;
-        self.write(
-            "/etc/hosts",
-            format!("127.0.0.1 localhost\n::1 localhost\n{} {}\n", self.ip(), self.name),
-        )?;
-        self.write("/etc/machine-id", format!("{:032x}\n", self.number))?;
+        self.install_system()?;
         let (kubeconfig, user) = (spec.layout.kubelet_kubeconfig(), format!("system:node:{}", self.name));
         self.write_kubeconfig(kubeconfig, &self.api_url(), &user, Some("system:nodes"))?;
         if self.is_server() {
@@ -133,13 +126,27 @@ impl Node<'_> {
         {
             self.start_balancer(port)?;
         }
+        self.load_image(&self.lab.dir.join(pod::IMAGE_FILE))
+    }
 
+    /// What a host has before Kubernetes comes: its names, and containerd.
+    pub(crate) fn install_system(&self) -> Result<()> {
+        let spec = &self.lab.spec;
+        self.power_on()?;
+        // A real node has a name server, but none that knows the cluster's names.
+        self.write("/etc/resolv.conf", "nameserver 127.0.0.1\n")?;
+        self.write(
+            "/etc/hosts",
+            format!("127.0.0.1 localhost\n::1 localhost\n{} {}\n", self.ip(), self.name),
+        )?;
+        self.write("/etc/machine-id", format!("{:032x}\n", self.number))?;
         for dir in [&spec.cni_conf_dir, &spec.cni_bin_dir, Self::MANIFESTS] {
             fs::create_dir_all(self.path(dir)?)?;
         }
         self.write("/etc/containerd/config.toml", self.containerd_config())?;
-        self.add_service("containerd", ["containerd"])?;
-        self.load_image(&self.lab.dir.join(pod::IMAGE_FILE))
+        let limits = ["setpriv", "--bounding-set=-sys_module,-sys_boot"];
+        let limits = limits.into_iter().filter(|_| spec.layout == Layout::Talos);
+        self.add_service("containerd", limits.chain(["containerd"]))
     }
 
     pub(crate) fn start_kubelet(&self) -> Result<()> {
@@ -149,23 +156,16 @@ impl Node<'_> {
         let (serving, config) = ("/etc/lab/kubelet-server.pem", "/var/lib/kubelet/config.yaml");
         let hosts = [&addresses[..], std::slice::from_ref(&self.name)].concat();
         self.write(serving, self.lab.authority.issue(&self.name, None, &hosts)?)?;
-        let settings = json!({
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
-            "authentication": {"x509": {"clientCAFile": CA}},
-            "tlsCertFile": serving,
-            "tlsPrivateKeyFile": serving,
-            "staticPodPath": Self::MANIFESTS,
-            "clusterDomain": "cluster.local",
-            "clusterDNS": [spec.families.primary().cluster_ip(10)],
-            "cgroupDriver": "cgroupfs",
-            // The rest keep the host's swap, disk and /usr out of the picture.
-            "failSwapOn": false,
-            "imageGCHighThresholdPercent": 100,
-            "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
-            "volumePluginDir": "/var/lib/kubelet/volume-plugins",
-        });
+        let mut settings = kubelet_configuration();
+        settings["authentication"] = json!({"x509": {"clientCAFile": CA}});
+        (settings["tlsCertFile"], settings["tlsPrivateKeyFile"]) = (serving.into(), serving.into());
+        settings["staticPodPath"] = Self::MANIFESTS.into();
+        settings["clusterDomain"] = "cluster.local".into();
+        settings["clusterDNS"] = json!([spec.families.primary().cluster_ip(10)]);
         self.write(config, settings.to_string())?;
+        if spec.layout == Layout::Talos {
+            self.command("lab-helper")?.arg("seal").read()?;
+        }
 
         let mut command = format!(
             "kubelet --config={config} --kubeconfig={} --container-runtime-endpoint=unix://{CONTAINERD_SOCKET}",
@@ -188,7 +188,7 @@ impl Node<'_> {
     pub fn await_registration(&self) -> Result<()> {
         wait_for(&format!("{} to register", self.name), || self.object())?;
         if self.is_server() {
-            let value = if self.lab.spec.layout == crate::Layout::Kubeadm { "" } else { "true" };
+            let value = if self.lab.spec.layout == Layout::Kubeadm { "" } else { "true" };
             let label = json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": value}}});
             self.lab.api()?.patch(&self.api_path(), &label)?;
         }
@@ -212,4 +212,17 @@ bin_dir = "{}"
             self.lab.spec.cni_bin_dir,
         )
     }
+}
+
+/// What a kubelet needs in the lab, which keeps the host's init system, swap, disk and /usr out of the picture.
+pub(crate) fn kubelet_configuration() -> Value {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "cgroupDriver": "cgroupfs",
+        "failSwapOn": false,
+        "imageGCHighThresholdPercent": 100,
+        "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
+        "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+    })
 }

@@ -20,7 +20,7 @@ pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
 #[derive(Serialize, Deserialize)]
 pub struct Authority {
     pub certificate: String,
-    key: String,
+    pub(crate) key: String,
 }
 
 impl Authority {

@@ -29,8 +29,15 @@ pub(crate) fn write_image(lab: &Lab) -> Result<()> {
     let links: Vec<_> =
         applets.lines().filter(|&applet| applet != "busybox").map(|applet| (applet, "busybox")).collect();
     let programs = [("busybox", busybox.as_path()), ("lab-helper", &helper)];
-    Image { name: IMAGE, programs: &programs, links: &links, entrypoint: &[], command: &SANDBOX_COMMAND }
-        .write(&lab.dir.join(IMAGE_FILE))
+    Image {
+        name: IMAGE,
+        programs: &programs,
+        host_files: &[],
+        links: &links,
+        entrypoint: &[],
+        command: &SANDBOX_COMMAND,
+    }
+    .write(&lab.dir.join(IMAGE_FILE))
 }
 
 /// A running pod.

@@ -32,6 +32,9 @@ pub struct Spec {
     /// Give hosts /32 addresses, so that they reach each other only through the gateway.
     #[arg(long)]
     pub routed: bool,
+    /// What every node has beyond one card with one address.
+    #[arg(long, value_delimiter = ',', conflicts_with = "routed")]
+    pub shapes: Vec<Shape>,
     /// Install the reference pod network: ptp, host-local and static routes.
     #[arg(long)]
     pub reference_cni: bool,
@@ -66,6 +69,7 @@ pub enum Layout {
     Kubeadm,
     Rke2,
     K3s,
+    Talos,
 }
 
 impl Layout {
@@ -74,6 +78,7 @@ impl Layout {
             Self::Kubeadm => "/etc/kubernetes/kubelet.conf",
             Self::Rke2 => "/var/lib/rancher/rke2/agent/kubelet.kubeconfig",
             Self::K3s => "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",
+            Self::Talos => "/etc/kubernetes/kubeconfig-kubelet",
         }
     }
 
@@ -83,13 +88,14 @@ impl Layout {
             Self::Kubeadm => None,
             Self::Rke2 => Some(6443),
             Self::K3s => Some(6444),
+            Self::Talos => Some(7445),
         }
     }
 
-    /// The taint of servers: kubeadm's own, and the one that installers add to the other two.
+    /// The taint of servers: kubeadm's own, and the one that installers add to RKE2 and k3s.
     pub(crate) fn server_taint(self) -> &'static str {
         match self {
-            Self::Kubeadm => "node-role.kubernetes.io/control-plane:NoSchedule",
+            Self::Kubeadm | Self::Talos => "node-role.kubernetes.io/control-plane:NoSchedule",
             Self::Rke2 | Self::K3s => "CriticalAddonsOnly=true:NoExecute",
         }
     }
@@ -98,6 +104,23 @@ impl Layout {
     pub(crate) fn mounts_bpffs(self) -> bool {
         self != Self::K3s
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+pub enum Shape {
+    /// The node's addresses are on a bridge, as on a hypervisor.
+    Bridge,
+    /// The node's IPv4 address is on `lo`, and two cards without one share its routes.
+    Ecmp,
+    /// A card on another subnet, with a routing table and a rule of its own.
+    SecondCard,
+    /// The default routes are in a table that a rule leads to, and not in the main one.
+    PolicyRouting,
+    /// Each packet's mark is overwritten with its connection's, as by wg-quick.
+    Marks,
+    /// iptables' FORWARD chain ends in REJECT.
+    Firewall,
+    StrictRpFilter,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 use bootlace_lab::artifacts::{self, IMAGE, PREBUILT, Product, cargo};
 use bootlace_lab::dist::{self, Dist, ImageName};
+use bootlace_lab::guest::{Kernel, Series};
 use bootlace_lab::tools::{self, Missing, Task};
 use bootlace_lab::{Run, product, released};
 use clap::ValueEnum;
@@ -22,12 +23,16 @@ pub fn setup(tasks: &[Task], kubernetes: &str) -> Result<()> {
     let packages = missing.packages();
     let lacks_kubernetes =
         tasks.iter().any(|task| task.needs_kubernetes()) && !tools::has_kubernetes(kubernetes);
-    if packages.is_empty() && !lacks_kubernetes {
+    let modules =
+        Vec::from_iter(tasks.iter().flat_map(|task| task.go_modules()).filter(|it| !it.dir().exists()));
+    if packages.is_empty() && modules.is_empty() && !lacks_kubernetes {
         return Ok(());
     }
     if !root::is_root() {
         let release = format!("Kubernetes {kubernetes}, Helm");
-        let names = Vec::from_iter(packages.into_iter().chain(lacks_kubernetes.then_some(release.as_str())));
+        let others = [(lacks_kubernetes, release.as_str()), (!modules.is_empty(), "tools written in Go")];
+        let others = others.into_iter().filter_map(|(is_missing, name)| is_missing.then_some(name));
+        let names = Vec::from_iter(packages.into_iter().chain(others));
         eprintln!("Missing: {}. Fetching them needs sudo.", names.join(", "));
         let tasks =
             tasks.iter().filter_map(Task::to_possible_value).map(|task| format!("--for={}", task.get_name()));
@@ -36,6 +41,7 @@ pub fn setup(tasks: &[Task], kubernetes: &str) -> Result<()> {
     if !packages.is_empty() {
         missing.fetch()?;
     }
+    modules.iter().try_for_each(|module| module.build())?;
     if lacks_kubernetes { tools::install_kubernetes(kubernetes) } else { Ok(()) }
 }
 
@@ -68,7 +74,9 @@ pub fn test(args: &[String]) -> Result<()> {
     if args.is_empty() {
         Product::layout_drill()?;
         let outcome = selected()?.show();
-        return outcome.and(guest::test(None)).and(reference::ensure_current(&Product::current()?));
+        return outcome
+            .and(guest::test(Series::Oldest, None))
+            .and(reference::ensure_current(&Product::current()?));
     }
     // The second image takes a build of its own, and only one test runs it.
     let mut list = selected()?;
@@ -81,7 +89,21 @@ pub fn test(args: &[String]) -> Result<()> {
 
 pub fn variants() -> Result<()> {
     setup(&[Task::Test], tools::KUBERNETES)?;
-    cargo_test()?.args(IGNORED).args(["--skip=soak::", "--skip=upgrade::"]).show()
+    cargo_test()?.args(IGNORED).args(["--skip=soak::", "--skip=upgrade::", "--skip=hosts::"]).show()
+}
+
+pub fn hosts(filter: Option<&str>) -> Result<()> {
+    setup(&[Task::Test, Task::Guest, Task::Hosts], tools::KUBERNETES)?;
+    Kernel::fetch(Series::Newest)?;
+    let mut tests = cargo_test()?;
+    // These clusters run more programs than the others.
+    tests.env(THREADS, "2").args(IGNORED).arg(format!("hosts::{}", filter.unwrap_or_default())).show()?;
+    if filter.is_some() {
+        return Ok(());
+    }
+    guest::test(Series::Newest, None)?;
+    // Last, since the programs are then built again.
+    cargo_test()?.args(["--workspace", "--test", "kernel"]).env("CLANG", tools::find("clang-22")?).show()
 }
 
 pub fn upgrade(filter: &str) -> Result<()> {
@@ -124,9 +146,9 @@ fn cargo_test() -> Result<Command> {
     Ok(test)
 }
 
-pub fn guest(filter: Option<&str>) -> Result<()> {
+pub fn guest(series: Series, filter: Option<&str>) -> Result<()> {
     setup(&[Task::Guest], tools::KUBERNETES)?;
-    guest::test(filter)
+    guest::test(series, filter)
 }
 
 /// The tests often wait, so clippy runs beside them at the lowest priority.

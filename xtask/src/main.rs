@@ -12,6 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use bootlace_lab::dist::ImageName;
+use bootlace_lab::guest::Series;
 use bootlace_lab::{artifacts, tools};
 use clap::Parser;
 
@@ -29,9 +30,16 @@ enum Task {
     },
     /// Repeats the longest end-to-end suites with native routing and with IPv6 alone.
     Variants,
-    /// Runs the datapath's tests on Debian's Linux 6.1 under qemu. `test` with no arguments includes this.
+    /// Runs the datapath's tests on a kernel of Debian's under qemu. `test` with no arguments includes this, on 6.1.
     Guest {
+        #[arg(long, default_value = "6.1")]
+        linux: Series,
         /// Only the tests whose names contain this.
+        filter: Option<String>,
+    },
+    /// Runs Bootlace beside real firewalls, Docker, containerd 2 and an NFS server, under kubeadm, and on Linux 6.12.
+    Hosts {
+        /// Only the tests whose names start with this, after `hosts::`.
         filter: Option<String>,
     },
     /// Measures Bootlace beside `ptp` with kube-proxy. The machine should be idle.
@@ -92,7 +100,8 @@ impl Task {
             Self::Demo => lab::demo(),
             Self::Test { args } => chores::test(&args),
             Self::Variants => chores::variants(),
-            Self::Guest { filter } => chores::guest(filter.as_deref()),
+            Self::Guest { linux, filter } => chores::guest(linux, filter.as_deref()),
+            Self::Hosts { filter } => chores::hosts(filter.as_deref()),
             Self::Bench(options) => bench::run(&options),
             Self::Soak { minutes, seed } => chores::soak(minutes, seed),
             Self::Upgrade { filter } => chores::upgrade(&filter),

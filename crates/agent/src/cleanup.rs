@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::ensure;
 use bootlace_datapath::bpf::{PIN_ROOT, detach_all};
 use bootlace_datapath::net::{Network, sysctl};
-use bootlace_datapath::nft::Nftables;
+use bootlace_datapath::nft::{Nftables, iptables_legacy};
 use bootlace_model::host::{HOST_DEVICE, Host, VXLAN_DEVICE, WIREGUARD_DEVICE};
 use bootlace_model::settings::Cni;
 use bootlace_vip::report::{self, Process};
@@ -34,6 +34,7 @@ pub fn run(cni: &Cni) -> anyhow::Result<Vec<(&'static str, anyhow::Result<()>)>>
             "nftables rules",
             Nftables::open().and_then(|mut nftables| nftables.remove_all()).map_err(Into::into),
         ),
+        ("iptables-legacy rules", iptables_legacy::close_forward_chains()),
         ("sysctls", restore_sysctls()),
     ];
     // A second try needs the record of the sysctls, and this program, which is the plugin.

@@ -78,6 +78,7 @@ fn add(config: &Config) -> Result<Value, Error> {
         name: argument(&arguments, "K8S_POD_NAME").into(),
         uid: Some(argument(&arguments, "K8S_POD_UID")).filter(|uid| !uid.is_empty()).map(String::from),
         host_ports: config.host_ports()?,
+        bandwidth: config.bandwidth(),
     });
     let deadline = Instant::now() + RETRY_FOR;
     loop {

@@ -6,6 +6,7 @@
 use std::net::IpAddr;
 
 pub use bootlace_model::endpoints::Attachment;
+use bootlace_model::endpoints::Bandwidth;
 use bootlace_model::services::HostPort;
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,8 @@ pub struct NewPod {
     #[serde(default)]
     pub uid: Option<String>,
     pub host_ports: Vec<HostPort>,
+    #[serde(default)]
+    pub bandwidth: Bandwidth,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

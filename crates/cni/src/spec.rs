@@ -1,7 +1,9 @@
 //! The CNI specification's documents: what the runtime sends, and what it expects back.
 
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 
+use bootlace_model::endpoints::{Bandwidth, Rate};
 use bootlace_model::net::{Family, Protocol};
 use bootlace_model::services::HostPort;
 use bootlace_model::settings::ChainingMode;
@@ -61,6 +63,17 @@ pub struct Config {
 #[serde(rename_all = "camelCase")]
 struct RuntimeConfig {
     port_mappings: Option<Vec<PortMapping>>,
+    bandwidth: Option<Rates>,
+}
+
+/// In bits a second, with zero for no limit. The bursts that come with them are only ever "unlimited".
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Rates {
+    #[serde(alias = "IngressRate")]
+    ingress_rate: u64,
+    #[serde(alias = "EgressRate")]
+    egress_rate: u64,
 }
 
 /// containerd capitalises these names, which works for plugins in Go because its JSON decoder ignores case.
@@ -99,6 +112,12 @@ impl Config {
     pub fn host_ports(&self) -> Result<Vec<HostPort>, Error> {
         let mappings = self.runtime_config.port_mappings.iter().flatten();
         mappings.filter(|mapping| mapping.host_port != 0).map(PortMapping::to_host_port).collect()
+    }
+
+    pub fn bandwidth(&self) -> Bandwidth {
+        let rate = |bits| NonZeroU64::new(bits).map(Rate);
+        let limits = |it: &Rates| Bandwidth { ingress: rate(it.ingress_rate), egress: rate(it.egress_rate) };
+        self.runtime_config.bandwidth.as_ref().map(limits).unwrap_or_default()
     }
 
     /// The addresses that an earlier ADD returned.
@@ -156,16 +175,18 @@ impl PortMapping {
 
 /// The config to install. The plugins that others, such as istio-cni, have appended to the `held` one stay.
 pub fn conflist(chaining: ChainingMode, held: &Value) -> Value {
-    let host_ports = json!({"portMappings": true});
+    const REPLACED: [&str; 3] = ["bootlace", "portmap", "bandwidth"];
+    let plugin = |name, capabilities| json!({"type": name, "capabilities": capabilities});
     let mut plugins = match chaining {
-        ChainingMode::None => vec![json!({"type": "bootlace", "capabilities": host_ports})],
+        ChainingMode::None => vec![plugin("bootlace", json!({"bandwidth": true, "portMappings": true}))],
         ChainingMode::Portmap => {
-            vec![json!({"type": "bootlace"}), json!({"type": "portmap", "capabilities": host_ports})]
+            vec![
+                plugin("bootlace", json!({"bandwidth": true})),
+                plugin("portmap", json!({"portMappings": true})),
+            ]
         }
     };
-    let is_foreign = |plugin: &&Value| {
-        plugin["type"].as_str().is_some_and(|name| !["bootlace", "portmap"].contains(&name))
-    };
+    let is_foreign = |plugin: &&Value| plugin["type"].as_str().is_some_and(|name| !REPLACED.contains(&name));
     plugins.extend(held["plugins"].as_array().into_iter().flatten().filter(is_foreign).cloned());
     json!({"cniVersion": "1.0.0", "name": "bootlace", "plugins": plugins})
 }

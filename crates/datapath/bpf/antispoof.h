@@ -8,22 +8,23 @@
 struct verified_source {
     __u64 tick;
     struct address address;
-    __u32 ifindex;
+    struct pod pod;
 };
 
 PER_CPU(verified_sources, struct verified_source, CACHE_SLOTS);
 
-INLINE bool device_owns_address(__u32 ifindex, const struct address *address) {
+// The pod behind the device, if `address` is its own.
+INLINE const struct pod *find_sender(__u32 ifindex, const struct address *address) {
     const __u32 slot = ifindex % CACHE_SLOTS;
     const __u64 tick = bpf_jiffies64();
     struct verified_source *cached = bpf_map_lookup_elem(&verified_sources, &slot);
-    if (cached && cached->tick == tick && cached->ifindex == ifindex &&
+    if (cached && cached->tick == tick && cached->pod.ifindex == ifindex &&
         same_address(&cached->address, address))
-        return true;
+        return &cached->pod;
     const struct pod *pod = find_pod(address);
     if (!pod || pod->ifindex != ifindex)
-        return false;
+        return NULL;
     if (cached)
-        *cached = (struct verified_source){.tick = tick, .address = *address, .ifindex = ifindex};
-    return true;
+        *cached = (struct verified_source){.tick = tick, .address = *address, .pod = *pod};
+    return pod;
 }

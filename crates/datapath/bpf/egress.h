@@ -4,6 +4,7 @@
 
 #include "connection.h"
 #include "forward.h"
+#include "fragments.h"
 #include "last_hop.h"
 #include "origin.h"
 #include "probe.h"

@@ -86,10 +86,14 @@ INLINE long get_tunnel_peer(struct __sk_buff *skb, struct address *peer) {
 INLINE int redirect_to_next_hop(struct __sk_buff *skb, struct packet *p, struct next_hop *hop) {
     if (decrement_ttl(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
-    if (hop->kind == HOP_POD)
-        return set_pod_mac(skb, p, &hop->pod) ? drop(skb, DROP_REWRITE_FAILED)
-                                              : bpf_redirect_peer(hop->pod.ifindex, 0);
+    if (hop->kind == HOP_POD && set_pod_mac(skb, p, &hop->pod))
+        return drop(skb, DROP_REWRITE_FAILED);
+    // This would bypass the qdisc of a shaped pod.
+    if (hop->kind == HOP_POD && !hop->pod.is_shaped)
+        return bpf_redirect_peer(hop->pod.ifindex, 0);
     set_mark(skb, MARK_SEEN);
+    if (hop->kind == HOP_POD)
+        return bpf_redirect(hop->pod.ifindex, 0);
     if (hop->kind == HOP_TUNNEL)
         return bpf_redirect(hop->ifindex, 0);
     // Unlike using the MAC address from the FIB lookup, this keeps the neighbour entry fresh.

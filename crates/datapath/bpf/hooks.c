@@ -9,6 +9,7 @@
 // its callers, which keeps the programs within the limits of older kernels.
 
 #include "antispoof.h"
+#include "bandwidth.h"
 #include "egress.h"
 #include "ingress.h"
 #include "l2_responder.h"
@@ -34,8 +35,11 @@ SEC("classifier") int from_pod(struct __sk_buff *skb) {
         return drop(skb, DROP_MALFORMED);
     if (is_link_local_multicast(p))
         return TC_ACT_SHOT;
-    if (!device_owns_address(skb->ifindex, &p->sender) || !same_address(&p->sender, &p->tuple.source))
+    const struct pod *sender = find_sender(skb->ifindex, &p->sender);
+    if (!sender || !same_address(&p->sender, &p->tuple.source))
         return drop(skb, DROP_SPOOFED_SOURCE);
+    if (sender->egress_limit && exceeds_egress_limit(skb, sender->egress_limit))
+        return drop(skb, DROP_BANDWIDTH);
     return handle_ingress(skb, p, node, FROM_POD);
 }
 
@@ -44,7 +48,11 @@ SEC("classifier") int from_tunnel(struct __sk_buff *skb) {
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, ETH_HLEN);
     struct address outer;
-    if (!node || !p || get_tunnel_peer(skb, &outer))
+    if (!node || !p)
+        return drop(skb, DROP_MALFORMED);
+    // Only a fragment that `reorder_fragment` has requeued has no outer header, and it was checked before.
+    const bool is_requeued = get_tunnel_peer(skb, &outer);
+    if (is_requeued && p->ip.fragment == NOT_FRAGMENTED)
         return drop(skb, DROP_MALFORMED);
 
     // The outer source may be any address of the peer, but that peer must own the inner source.
@@ -54,7 +62,7 @@ SEC("classifier") int from_tunnel(struct __sk_buff *skb) {
     // A peer that encrypts has no VXLAN device, so it does not stop its pods from forging VXLAN packets.
     if (inner->source_nat == SOURCE_NAT_ALWAYS || inner->path == PATH_WIREGUARD)
         return drop(skb, DROP_CLEARTEXT);
-    if (!same_address(&inner->owner, &outer)) {
+    if (!is_requeued && !same_address(&inner->owner, &outer)) {
         const struct range *peer = find_range(&outer);
         if (!peer || peer->kind != RANGE_PEER || !same_address(&peer->owner, &inner->owner))
             return drop(skb, DROP_FOREIGN_TUNNEL);
@@ -92,7 +100,9 @@ INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header, bool is_brid
     struct packet *p = parse_packet(skb, link_header);
     if (!node || skb->pkt_type != PACKET_HOST || !p)
         return PASS;
-    if (is_for_tunnel_port(&p->tuple, node) && kind_of(&p->sender) == RANGE_PEER)
+    // A first fragment goes on, since later ones may be waiting for it.
+    if (is_for_tunnel_port(&p->tuple, node) && p->ip.fragment == NOT_FRAGMENTED &&
+        kind_of(&p->sender) == RANGE_PEER)
         return PASS;
     if (would_lower_tunnel_mtu(skb, p, node))
         return drop(skb, DROP_TUNNEL_MTU);

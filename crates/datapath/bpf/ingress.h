@@ -8,6 +8,7 @@
 #include "cleartext.h"
 #include "connection.h"
 #include "forward.h"
+#include "fragments.h"
 #include "last_hop.h"
 #include "origin.h"
 #include "probe.h"
@@ -167,13 +168,14 @@ INLINE bool could_forge_tunnel(const struct packet *p, const struct node *node, 
 }
 
 // Each node picks its path independently, so a peer's packets may arrive on another device than our route to
-// it uses. Strict rp_filter would drop them, so they enter through `lace_host`.
+// it uses. rp_filter would drop them if it is strict, or if that device has no address, so they enter through
+// `lace_host`.
 INLINE int pass_to_stack(struct __sk_buff *skb, const struct packet *p, const struct node *node,
                          enum ingress_hook hook) {
     bool from_peer = hook == FROM_TUNNEL;
-    if (hook == FROM_UPLINK && node->tunnel_port)
-        from_peer =
-            kind_of(&p->tuple.destination) == RANGE_LOCAL_PODS && kind_of(&p->sender) == RANGE_PEER_PODS;
+    const struct address *to = &p->tuple.destination;
+    if (hook == FROM_UPLINK && (is_own_gateway(node, to) || (node->tunnel_port && kind_of(to) == RANGE_LOCAL_PODS)))
+        from_peer = kind_of(&p->sender) == RANGE_PEER_PODS;
     return from_peer ? inject_into_host(skb, p, node) : PASS;
 }
 
@@ -190,6 +192,8 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
     enum drop_reason reason = DROP_NONE;
     p->from_tunnel = hook == FROM_TUNNEL;
     track_fragment(p);
+    if (p->ip.fragment != NOT_FRAGMENTED && reorder_fragment(skb, hook, now))
+        return TC_ACT_SHOT;
     if (!match_connection(skb, p, node, hook == FROM_POD ? SCOPE_INSIDE : SCOPE_OUTSIDE, now, &reason)) {
         p->ct = ct_default_entry(p, node, now);
         reason = evaluate_ingress(skb, p, node, hook);

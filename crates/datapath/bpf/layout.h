@@ -68,9 +68,13 @@ struct gateway {
 };
 
 struct pod {
+    // In bytes a second. Zero for none.
+    __u64 egress_limit;
     __u32 ifindex;
     __u8 mac[6];
-    __u16 pad;
+    // A qdisc on the host's side of its veth limits what it receives.
+    __u8 is_shaped;
+    __u8 pad[5];
 };
 
 struct range_key {
@@ -401,6 +405,7 @@ enum drop_reason {
     DROP_NO_KEY,
     DROP_CLEARTEXT,
     DROP_CONNECTION_LIMIT,
+    DROP_BANDWIDTH,
 };
 
 // Leaves room for new drop reasons and tallies, so that adding one does not reset the counters.

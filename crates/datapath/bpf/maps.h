@@ -12,13 +12,17 @@
         __uint(map_flags, flags);                                                                            \
     } name SEC(".maps")
 
-#define PER_CPU(name, value_type, entries)                                                                   \
+// For state that an upgrade may lose.
+#define UNPINNED(name, kind, key_type, value_type, entries, flags)                                           \
     struct {                                                                                                 \
-        __uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);                                                             \
-        __type(key, __u32);                                                                                  \
+        __uint(type, BPF_MAP_TYPE_##kind);                                                                   \
+        __type(key, key_type);                                                                               \
         __type(value, value_type);                                                                           \
         __uint(max_entries, entries);                                                                        \
+        __uint(map_flags, flags);                                                                            \
     } name SEC(".maps")
+
+#define PER_CPU(name, value_type, entries) UNPINNED(name, PERCPU_ARRAY, __u32, value_type, entries, 0)
 
 // Per-CPU scratch space. A hook runs to completion before the next one starts on that CPU.
 #define SCRATCH(name, value_type) PER_CPU(name, value_type, 1)
@@ -54,7 +58,7 @@ MAP(conntrack, HASH, struct tuple, struct ct_entry, BPF_F_NO_PREALLOC);
 MAP(conntrack_overflow, LRU_HASH, struct tuple, struct ct_entry, 0);
 MAP(accounts, ARRAY, __u32, struct account, 0);
 MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 0);
-// Keyed by a datagram's addresses, with its IP identification in place of the ports.
+// See fragments.h.
 MAP(fragments, LRU_HASH, struct tuple, struct fragment_ports, 0);
 // Keyed by the addresses of a reply, without its ports.
 MAP(last_hops, LRU_HASH, struct tuple, struct last_hop, 0);

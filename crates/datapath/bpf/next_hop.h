@@ -76,17 +76,18 @@ INLINE bool uses_tunnel(const struct ct_entry *ct, const struct range *range) {
 // Returns whether the result can be cached for ordinary packets between these two addresses.
 INLINE bool resolve_next_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
                              const struct node *node, bool too_big, __u32 now, struct next_hop *hop) {
-    // A pod accepts packets over its MTU, which spares outside clients path MTU discovery.
+    // All fragments of a datagram must take the same path, or the stack would wait to reassemble them.
+    const bool unfragmented = p->ip.fragment == NOT_FRAGMENTED;
+    // A pod accepts packets over its MTU, which spares outside clients path MTU discovery. Its qdisc does
+    // not.
     const struct pod *pod = find_pod(&t->destination);
     if (pod) {
         hop->pod = *pod;
-        hop->kind = HOP_POD;
+        hop->kind = pod->is_shaped && (too_big || !unfragmented) ? HOP_STACK : HOP_POD;
         return true;
     }
     const struct range *range = find_range(&t->destination);
     mark_peer_busy(range, now);
-    // All fragments of a datagram must take the same path, or the stack would wait to reassemble them.
-    const bool unfragmented = p->ip.fragment == NOT_FRAGMENTED;
     if (range && uses_tunnel(&p->ct, range)) {
         hop->ifindex = range->path == PATH_WIREGUARD ? node->wireguard_ifindex : node->tunnel_ifindex;
         hop->kind = too_big && unfragmented ? HOP_STACK : HOP_TUNNEL;

@@ -285,29 +285,3 @@ __noinline int parse_into_scratch(struct __sk_buff *skb, __u32 link_header) {
 INLINE struct packet *parse_packet(struct __sk_buff *skb, __u32 link_header) {
     return parse_into_scratch(skb, link_header) ? find_packet() : NULL;
 }
-
-// Gives later fragments the ports of the first, so that all match one conntrack entry. Call it only after the
-// source is verified.
-INLINE void track_fragment(struct packet *p) {
-    if (p->ip.fragment == NOT_FRAGMENTED || is_icmp_error(p))
-        return;
-    struct tuple datagram = p->tuple;
-    datagram.source_port = p->ip.fragment_id >> 16;
-    datagram.destination_port = p->ip.fragment_id;
-    datagram.protocol = p->ip.fragment_protocol;
-
-    if (p->ip.fragment == FIRST_FRAGMENT) {
-        struct fragment_ports ports = {
-            p->tuple.source_port, p->tuple.destination_port, p->tuple.protocol, {}};
-        bpf_map_update_elem(&fragments, &datagram, &ports, BPF_ANY);
-        return;
-    }
-    const struct fragment_ports *ports = bpf_map_lookup_elem(&fragments, &datagram);
-    if (!ports) {
-        p->ports_unknown = true;
-        return;
-    }
-    p->tuple.source_port = ports->source_port;
-    p->tuple.destination_port = ports->destination_port;
-    p->tuple.protocol = ports->protocol;
-}

@@ -16,7 +16,7 @@ mod generated {
 pub const GATEWAY_MAC: [u8; 6] = [GATEWAY_MAC_BYTE as u8; 6];
 
 /// Each reason's name in the metrics.
-pub const DROP_NAMES: [(drop_reason, &str); 17] = [
+pub const DROP_NAMES: [(drop_reason, &str); 18] = [
     (DROP_MALFORMED, "malformed"),
     (DROP_SPOOFED_SOURCE, "spoofed_source"),
     (DROP_TUNNEL_PORT, "tunnel_port"),
@@ -34,6 +34,7 @@ pub const DROP_NAMES: [(drop_reason, &str); 17] = [
     (DROP_NO_KEY, "no_key"),
     (DROP_CLEARTEXT, "cleartext"),
     (DROP_CONNECTION_LIMIT, "connection_limit"),
+    (DROP_BANDWIDTH, "bandwidth"),
 ];
 
 impl From<IpAddr> for address {

@@ -50,7 +50,7 @@ pub static UNKNOWN: Reason = reason(
     "let the rollout finish",
 );
 
-static REASONS: [Reason; 17] = [
+static REASONS: [Reason; 18] = [
     Reason {
         policy: Some(TrafficDirection::Ingress),
         ..reason(
@@ -148,6 +148,12 @@ static REASONS: [Reason; 17] = [
         DropReason::NoMappingForNatMasquerade,
         "the client has used up its share of the node's connection table",
         "have the client close the connections that it does not need, or raise bpf.flows",
+    ),
+    reason(
+        "bandwidth",
+        DropReason::DropRateLimited,
+        "the pod sends faster than its kubernetes.io/egress-bandwidth, past the qdisc that would slow it",
+        "raise the annotation, or find what in the pod removes or bypasses the qdisc on eth0",
     ),
     reason(
         "malformed",

@@ -12,7 +12,7 @@ use anyhow::{Context, ensure};
 use bootlace_model::net::Family;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::net::{TcpListener, TcpStream, UdpSocket, lookup_host};
 use tokio::time::{Instant, sleep, timeout};
 
 pub const PORT: u16 = 8080;
@@ -26,6 +26,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// Has room for any node's name: an answer is never larger than its question.
 const SMALL_DATAGRAM: usize = 256;
 const BULK_BYTES: usize = 256 << 10;
+/// The pod's search list completes it, whatever the cluster's domain is.
+const API_NAME: &str = "kubernetes.default.svc";
 /// Keeps the results within the 4096 bytes of a termination message.
 const LONGEST_FAILURE: usize = 100;
 
@@ -53,6 +55,8 @@ pub enum Probe {
     },
     /// The API server answers on its ClusterIP, as it would for any pod.
     Api,
+    /// Cluster DNS gives the API server's ClusterIP.
+    Dns,
     #[serde(other)]
     Unknown,
 }
@@ -127,6 +131,7 @@ impl Probe {
             Self::Tcp { to, .. } | Self::Connect { to } => format!("TCP {to}"),
             Self::Udp { to, .. } => format!("UDP {to}"),
             Self::FullSize { to, .. } => to.to_string(),
+            Self::Dns => API_NAME.into(),
             Self::Api | Self::Unknown => "the kubernetes Service".into(),
         }
     }
@@ -163,6 +168,7 @@ impl Probe {
                 let client = bootlace_cluster::operator::client(kube::Config::incluster()?)?;
                 within(TRY_TIMEOUT, async { Ok(client.apiserver_version().await.map(drop)?) }).await
             }
+            Self::Dns => within(TRY_TIMEOUT, resolve_api()).await,
             Self::Unknown => anyhow::bail!("the cluster's image is too old for this check"),
         }
     }
@@ -174,6 +180,13 @@ async fn within(limit: Duration, work: impl Future<Output = anyhow::Result<()>>)
         Some(error) => anyhow::anyhow!("{}", error.kind()),
         None => error,
     })
+}
+
+async fn resolve_api() -> anyhow::Result<()> {
+    let expected: IpAddr = std::env::var("KUBERNETES_SERVICE_HOST")?.parse()?;
+    let mut found = lookup_host((API_NAME, 0)).await.ok().context("the name does not resolve")?;
+    ensure!(found.any(|it| it.ip() == expected), "the answer is not the Service's address");
+    Ok(())
 }
 
 async fn full_size(to: SocketAddr, expect: &str, mtu: usize) -> anyhow::Result<()> {

@@ -1,6 +1,7 @@
 //! The pods that CNI ADD has connected on this node.
 
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,25 @@ pub struct PodLink {
     pub mac: Mac,
     pub addresses: Vec<IpAddr>,
     pub netns_cookie: Option<u64>,
+    #[serde(default)]
+    pub bandwidth: Bandwidth,
+}
+
+/// From a Pod's `kubernetes.io/ingress-bandwidth` and `egress-bandwidth`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bandwidth {
+    pub ingress: Option<Rate>,
+    pub egress: Option<Rate>,
+}
+
+/// In bits a second.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rate(pub NonZeroU64);
+
+impl Rate {
+    pub fn bytes_per_second(self) -> u64 {
+        self.0.get().div_ceil(8)
+    }
 }
 
 impl Endpoint {

@@ -3,6 +3,7 @@
 //! Nothing here does I/O or knows Kubernetes' wire types or Linux.
 
 pub mod endpoints;
+pub mod firewall;
 pub mod host;
 pub mod ipcache;
 pub mod key;

@@ -86,7 +86,7 @@ reasons! {
     MapFull: Error,
     MapWriteFailed: Error,
     PolicyNotProgrammed: Error,
-    IptablesLegacy: Warning,
+    FirewallBlocks: Error,
     Firewalld: Warning,
     MoreProblems: Error,
 

@@ -179,14 +179,14 @@ fn mount_disk(disk: &Path, packages: &Path) -> Result<()> {
     Ok(())
 }
 
-fn mount_new(kind: &str, target: impl AsRef<Path>, options: &str) -> Result<()> {
+pub(crate) fn mount_new(kind: &str, target: impl AsRef<Path>, options: &str) -> Result<()> {
     let target = target.as_ref();
     fs::create_dir_all(target)?;
     mount(Some(kind), target, Some(kind), MsFlags::empty(), Some(options))
         .with_context(|| format!("mounting {kind} at {}", target.display()))
 }
 
-fn bind(source: &Path, target: &Path) -> Result<()> {
+pub(crate) fn bind(source: &Path, target: &Path) -> Result<()> {
     mount(Some(source), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
         .with_context(|| format!("binding {} to {}", source.display(), target.display()))
 }

@@ -7,6 +7,7 @@ pub mod init;
 pub mod janitor;
 pub mod load;
 pub mod runtime;
+pub mod seal;
 pub mod server;
 pub mod sockets;
 pub mod supervisor;

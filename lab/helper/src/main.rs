@@ -4,7 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Result, bail};
-use bootlace_lab_helper::{balancer, init, janitor, load, runtime, server};
+use bootlace_lab_helper::{balancer, init, janitor, load, runtime, seal, server};
 
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -16,6 +16,7 @@ fn main() -> Result<()> {
         ["janitor", lab] => janitor::run(Path::new(lab)),
         ["serve", name, ref ports @ ..] => server::run(name, &parse_all(ports)?),
         ["balance", port, ref servers @ ..] => balancer::run(port.parse()?, &parse_all(servers)?),
+        ["seal"] => seal::run(),
         ["load"] => load::run(),
         ["time-adds", plugin, config, count] => {
             runtime::time_adds(Path::new(plugin), Path::new(config), count.parse()?)

@@ -60,7 +60,7 @@ pub fn install_kubernetes(version: &str) -> Result<()> {
     let (bin, platform) = (dir.join("bin"), format!("{}-{}", consts::OS, architecture()));
     fs::create_dir_all(&bin)?;
     let release = curl(&format!("https://dl.k8s.io/release/stable-{version}.txt")).read()?;
-    for program in KUBERNETES_PROGRAMS {
+    for program in KUBERNETES_PROGRAMS.into_iter().chain(["kubeadm"]) {
         let url =
             format!("https://dl.k8s.io/release/{}/bin/linux/{}/{program}", release.trim(), architecture());
         download(&url, &format!("{url}.sha256"), &bin.join(program))?;

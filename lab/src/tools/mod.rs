@@ -1,6 +1,7 @@
 //! Finding and fetching the programs that the lab and the build need.
 
 mod apt;
+mod go;
 mod kubernetes;
 mod packages;
 mod table;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub use self::go::GoModule;
 use self::kubernetes::KUBERNETES_PROGRAMS;
 pub use self::kubernetes::{KUBERNETES, OLDEST_KUBERNETES, has_kubernetes, install_kubernetes, kubernetes};
 pub use self::packages::Missing;
@@ -32,6 +34,11 @@ pub fn find(program: &str) -> Result<PathBuf> {
     let on_path = env::split_paths(&path).map(|dir| dir.join(program));
     let found = under(UNPACKED).into_iter().chain(on_path).chain(under("/")).find(|file| file.is_file());
     found.with_context(|| format!("{program} is not installed: run `cargo xtask setup`"))
+}
+
+/// Where a file of an unpacked package is.
+pub fn unpacked(file: &str) -> PathBuf {
+    Path::new(UNPACKED).join(file.trim_start_matches('/'))
 }
 
 /// `PATH`, after the unpacked programs and before the places that only root's leads to.

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use Task::{Demo, Guest, Image, Lab, Lint, Test};
+use Task::{Demo, Guest, Hosts, Image, Lab, Lint, Test};
+
+use super::go::GoModule;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Task {
@@ -13,10 +15,15 @@ pub enum Task {
     Lab,
     Test,
     Guest,
+    Hosts,
     Lint,
 }
 
 impl Task {
+    pub fn go_modules(self) -> &'static [GoModule] {
+        if self == Hosts { &[GoModule::CONTAINERD_2, GoModule::ETCD, GoModule::COREDNS] } else { &[] }
+    }
+
     /// Helm comes with it.
     pub fn needs_kubernetes(self) -> bool {
         self != Guest
@@ -48,8 +55,18 @@ pub(super) const TOOLS: &[Tool] = &[
     Tool { install: &["gpg"], ..Tool::unpacked("usr/bin/skopeo", &["skopeo"], &[Image, Test]) },
     Tool::unpacked("usr/bin/qemu-system-x86_64", QEMU, &[Guest]),
     Tool::unpacked("usr/bin/wg", &["wireguard-tools"], &[Guest]),
+    Tool::unpacked("usr/sbin/dockerd", &["docker.io"], &[Hosts]),
+    Tool {
+        install: &["python3", "python3-dbus", "python3-gi"],
+        ..Tool::unpacked("usr/sbin/firewalld", FIREWALLD, &[Hosts])
+    },
+    Tool::unpacked("usr/sbin/ufw", &["ufw"], &[Hosts]),
+    Tool::unpacked("usr/bin/ganesha.nfsd", &["nfs-ganesha", "nfs-ganesha-mem", "libnfs-utils"], &[Hosts]),
+    Tool::unpacked("usr/bin/clang-22", &["clang-22", "libclang-common-22-dev"], &[Hosts]),
+    Tool::installed("usr/bin/xz", &["xz-utils"], &[Hosts]),
     Tool::installed("usr/bin/npm", &["npm"], &[Lint]),
 ];
+const FIREWALLD: &[&str] = &["firewalld", "python3-firewall", "python3-nftables", "dbus-daemon"];
 const QEMU: &[&str] = &["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"];
 
 pub(super) struct Tool {

@@ -42,6 +42,27 @@ fn rke2_from_the_embedded_chart() -> Result<()> {
 }
 
 #[test]
+fn talos_with_a_read_only_host_and_no_programs() -> Result<()> {
+    own_cluster(pair(Layout::Talos), |lab| {
+        let node = lab.node(2);
+        ensure!(node.write("/etc/anything", "").is_err() && !node.path("/usr/bin/sh")?.exists());
+        comes_up(lab, json!({}))?;
+        let status = std::fs::read_to_string(node.agent()?.proc_dir()?.join("status"))?;
+        let held =
+            status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:\t")?, 16).ok());
+        const SYS_MODULE_AND_SYS_BOOT: u64 = 1 << 16 | 1 << 22;
+        ensure!(held.is_some_and(|held| held & SYS_MODULE_AND_SYS_BOOT == 0), "{status}");
+
+        // Where CoreDNS finds the host's resolver.
+        let resolver = std::net::IpAddr::from([169, 254, 116, 108]);
+        node.net()?.ip(&format!("address add {resolver} dev lo scope host"))?;
+        node.add_service("resolver", ["lab-helper", "serve", "resolver", "53"])?;
+        let [pod] = lab.servers_on("coredns", [2])?;
+        reach(&pod.net()?, Transport::Udp, (resolver, 53), "resolver").map(drop)
+    })
+}
+
+#[test]
 fn ipv6_only_with_no_values_and_through_a_token_rotation() -> Result<()> {
     own_cluster(Spec { families: Families::Ipv6, ..pair(Layout::Kubeadm) }, |lab| {
         comes_up(lab, json!({}))?;

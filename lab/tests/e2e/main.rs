@@ -10,6 +10,7 @@ mod doctor;
 mod edge;
 mod encryption;
 mod host_install;
+mod hosts;
 mod lab;
 mod moving;
 mod paths;

@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use bootlace_cni::protocol::{Connected, NewPod, Reply};
 use bootlace_datapath::net::PodNetns;
 use bootlace_datapath::uptime;
-use bootlace_model::endpoints::Endpoint;
+use bootlace_model::endpoints::{Endpoint, PodLink};
 use bootlace_model::node::{Event, NodeState};
 use bootlace_model::objects::Name;
 
@@ -26,7 +26,7 @@ pub fn connect(engine: &mut Engine, node: &mut NodeState, pod: NewPod, netns: Ow
 fn create(
     engine: &mut Engine,
     node: &mut NodeState,
-    NewPod { attachment, uid, host_ports, .. }: NewPod,
+    NewPod { attachment, uid, host_ports, bandwidth, .. }: NewPod,
     pod: Name,
     addresses: Vec<IpAddr>,
     netns: OwnedFd,
@@ -39,7 +39,8 @@ fn create(
         addresses,
         mtu,
     )?;
-    let endpoint = Endpoint { attachment, pod, pod_uid: uid, link, host_ports };
+    let endpoint =
+        Endpoint { attachment, pod, pod_uid: uid, link: PodLink { bandwidth, ..link }, host_ports };
     let Endpoint { pod, link, .. } = &endpoint;
     if let Err(error) = wire(engine, node, &endpoint, &mut netns) {
         engine

@@ -1,4 +1,4 @@
-//! Keeps the host's side of each pod: its veth up, its neighbour entries, and its place in the maps.
+//! Keeps the host's side of each pod: its veth up, its neighbour entries, its qdisc, and its place in the maps.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -52,6 +52,9 @@ fn ensure_link(network: &mut Network, host: &Host, link: &PodLink) -> anyhow::Re
     if link.device_on(host).is_some_and(|device| !device.up) {
         network.bring_up(&link.device).with_context(|| format!("bringing {} up", link.device))?;
     }
+    if let Some((rate, device)) = link.bandwidth.ingress.zip(link.device_on(host)) {
+        network.shape(link.index, rate, device.mtu)?;
+    }
     for &address in &link.addresses {
         if host.permanent_neighbours.get(&(link.index, address)) != Some(&link.mac) {
             let added = network.add_neighbour(link.index, address, link.mac);
@@ -74,9 +77,9 @@ fn unknown_veths(node: &NodeState) -> impl Iterator<Item = Problem> {
 }
 
 impl Controller for Endpoints {
-    fn inputs(&self, node: &NodeState, _: &Notified) -> Version {
+    fn inputs(&self, node: &NodeState, notified: &Notified) -> Version {
         let of_host = node.host.devices.version() + node.host.permanent_neighbours.version();
-        of_host + node.endpoints.version() + node.settings.version()
+        of_host + notified.filters.version() + node.endpoints.version() + node.settings.version()
     }
 
     fn reconcile(&mut self, Context { node, network, .. }: &mut Context) -> Conditions {

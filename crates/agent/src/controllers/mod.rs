@@ -9,6 +9,7 @@ mod cni_config;
 mod controller;
 mod devices;
 mod endpoints;
+mod firewall;
 mod hooks;
 mod netfilter;
 mod node_maps;
@@ -57,6 +58,7 @@ pub struct Kernel {
     policy: policy::Policy,
     services: services::Services,
     netfilter: netfilter::Netfilter,
+    firewall: firewall::Firewall,
     hooks: hooks::Hooks,
 }
 
@@ -72,6 +74,7 @@ impl Kernel {
             policy: policy::Policy::open(&maps)?,
             services: services::Services::open(&maps)?,
             netfilter: netfilter::Netfilter::open()?,
+            firewall: firewall::Firewall::open()?,
             hooks: hooks::Hooks::open(&maps, programs)?,
             maps,
         })
@@ -92,6 +95,7 @@ impl Kernel {
             Runner::new("wireguard", Datapath, early.wireguard).after(&["hooks"]),
             Runner::new("tunnels", Datapath, tunnels::Tunnels).after(&["hooks"]),
             Runner::new("routes", Datapath, routes::Routes::default()).after(&["hooks"]),
+            Runner::new("firewall", Datapath, self.firewall).after(&["netfilter"]),
             Runner::new("announce", Datapath, announce::Announce::new(maps)),
             Runner::new("cni-config", CniConfig, early.cni_config),
             Runner::new("checkpoint", CniConfig, checkpoint::Checkpoint::new(maps)),

@@ -177,7 +177,14 @@ impl World {
         let index = self.kernel.ensure_device(&device);
         self.converge();
         let shown = addresses.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" ");
-        let link = PodLink { device, index, mac: [0; 6], addresses, netns_cookie: None };
+        let link = PodLink {
+            device,
+            index,
+            mac: [0; 6],
+            addresses,
+            netns_cookie: None,
+            bandwidth: Default::default(),
+        };
         let attachment = Attachment { container_id: uid.clone(), ifname: "eth0".into() };
         self.tell(Event::EndpointAdded(Box::new(Endpoint {
             attachment,

@@ -56,7 +56,7 @@ fn a_live_value_restarts_no_agent_and_any_other_does() {
     let objects = objects("");
     assert!(find(&objects, "ConfigMap", CONFIG_MAP)["data"].as_object().unwrap().keys().eq(LIVE_KEYS));
     let live = "--set routingMode=native,autoDirectNodeRoutes=true,MTU=1400,policyAuditMode=true,logLevel=debug \
-        --set enableIPv4Masquerade=false,enableIPv6Masquerade=false,socketLB.hostNamespaceOnly=true \
+        --set enableIPv4Masquerade=false,enableIPv6Masquerade=false,socketLB.hostNamespaceOnly=false \
         --set ipv4NativeRoutingCIDR=10.0.0.0/8,ipv6NativeRoutingCIDR=fd00::/8,serviceCIDR={10.43.0.0/16} \
         --set externalIPs.allowedCIDRs={192.0.2.0/24},ipam.pool={10.42.0.0/16},vip.address=192.0.2.1,vip.routerId=7 \
         --set loadBalancer.pools={192.0.2.9-192.0.2.10,fd00::f-fd00::10,fd00::ffff-FD00::1:0,172.127.0.0/24}";

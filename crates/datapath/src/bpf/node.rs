@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use bootlace_model::endpoints::PodLink;
+use bootlace_model::endpoints::{PodLink, Rate};
 use bootlace_model::host::Device;
 use bootlace_model::net::Family;
 use bootlace_model::network::{Path, Plan, Range, RangeKind, SourceNat, Tunnels};
@@ -160,7 +160,14 @@ impl Maps {
 }
 
 fn entries_of(link: &PodLink) -> impl Iterator<Item = (address, pod)> {
-    link.addresses.iter().map(|ip| ((*ip).into(), pod { ifindex: link.index, mac: link.mac, pad: 0 }))
+    let value = pod {
+        egress_limit: link.bandwidth.egress.map_or(0, Rate::bytes_per_second),
+        ifindex: link.index,
+        mac: link.mac,
+        is_shaped: link.bandwidth.ingress.is_some().into(),
+        pad: [0; _],
+    };
+    link.addresses.iter().map(move |ip| ((*ip).into(), value))
 }
 
 fn encode_gateway(node_addresses: &[IpAddr]) -> gateway {

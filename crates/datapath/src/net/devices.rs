@@ -17,7 +17,7 @@ use super::routes::address_family;
 use super::{Network, tun};
 use crate::layout::GATEWAY_MAC;
 
-const HOST_DEVICE_PEER: &str = "lace_idle";
+pub(crate) const HOST_DEVICE_PEER: &str = "lace_idle";
 /// Linux 5.10 drops an injected packet that is larger than its device's MTU.
 const LARGEST_MTU: u32 = 65_535;
 
@@ -125,14 +125,10 @@ impl Network {
                 _ => anyhow!("creating {name}: {error}"),
             }
         })?;
-        self.index_of(name)
-    }
-
-    pub(super) fn index_of(&mut self, name: &str) -> anyhow::Result<u32> {
         Ok(self.require_device(name)?.index)
     }
 
-    fn require_device(&mut self, name: &str) -> anyhow::Result<Device> {
+    pub(super) fn require_device(&mut self, name: &str) -> anyhow::Result<Device> {
         self.find_device(name)?.with_context(|| format!("the device {name} is gone"))
     }
 

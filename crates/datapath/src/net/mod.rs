@@ -7,10 +7,12 @@ mod groups;
 mod notifications;
 mod pod;
 mod routes;
+mod shaper;
 mod socket;
 pub mod sysctl;
 pub(crate) mod tun;
 
+pub(crate) use devices::HOST_DEVICE_PEER;
 pub use notifications::{Notification, Notifications};
 pub use pod::{PodNetns, gateway, netns_cookie};
 pub use socket::Network;

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, bail, ensure};
-use bootlace_model::endpoints::PodLink;
-use bootlace_model::host::{Mac, NextHop, Route, pod_device_name};
+use bootlace_model::endpoints::{Bandwidth, PodLink};
+use bootlace_model::host::{Device, Mac, NextHop, Route, pod_device_name};
 use bootlace_model::net::Family;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::stat::{fstat, stat};
@@ -53,10 +53,11 @@ impl PodNetns {
         Ok(Self { fd, network: network? })
     }
 
-    /// Gives the pod's side its addresses and routes, and brings it up.
+    /// Gives the pod's side its addresses, routes and qdisc, and brings it up.
     pub fn configure(&mut self, ifname: &str, link: &PodLink) -> anyhow::Result<()> {
         let network = &mut self.network;
-        let device = network.index_of(ifname)?;
+        let Device { index: device, mtu, .. } = network.require_device(ifname)?;
+        link.bandwidth.egress.map_or(Ok(()), |rate| network.shape(device, rate, mtu))?;
         network.change(LinkUnspec::new_with_index(device).up())?;
         for &address in &link.addresses {
             let family = Family::of(address);
@@ -111,7 +112,8 @@ impl Network {
         let mac = [0x0a, a, b, c, d, e];
         let peer = LinkUnspec::new_with_name(ifname).address(mac.into()).setns_by_fd(netns.fd.as_raw_fd());
         let index = self.create(&device, veth(&device, mtu, peer).up().build())?;
-        Ok(PodLink { device, index, mac, addresses, netns_cookie: netns_cookie(&netns.network) })
+        let (netns_cookie, bandwidth) = (netns_cookie(&netns.network), Bandwidth::default());
+        Ok(PodLink { device, index, mac, addresses, netns_cookie, bandwidth })
     }
 
     /// The entry is permanent, and goes when its device goes down.

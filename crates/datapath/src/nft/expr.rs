@@ -20,19 +20,11 @@ const REG_3: u32 = 3;
 const CT_MARK: u32 = 3;
 
 pub fn mark_is(mask: u32, value: u32) -> Expr {
-    vec![
-        load(MetaKey::Mark),
-        bits(&mask.to_ne_bytes(), &[0; 4]),
-        compare(Operator::Equal, &value.to_ne_bytes()),
-    ]
+    masked(MetaKey::Mark, mask, Operator::Equal, value)
 }
 
 pub fn mark_is_not(mask: u32, value: u32) -> Expr {
-    vec![
-        load(MetaKey::Mark),
-        bits(&mask.to_ne_bytes(), &[0; 4]),
-        compare(Operator::NotEqual, &value.to_ne_bytes()),
-    ]
+    masked(MetaKey::Mark, mask, Operator::NotEqual, value)
 }
 
 /// The same as [`mark_is`], as iptables writes it. Its 1.8.7 leaves the other form out when it saves a rule.
@@ -59,11 +51,7 @@ pub fn priority_is(value: u32) -> Expr {
 }
 
 pub fn priority_is_not(mask: u32, value: u32) -> Expr {
-    vec![
-        load(MetaKey::Priority),
-        bits(&mask.to_ne_bytes(), &[0; 4]),
-        compare(Operator::NotEqual, &value.to_ne_bytes()),
-    ]
+    masked(MetaKey::Priority, mask, Operator::NotEqual, value)
 }
 
 pub fn clear_priority() -> Expr {
@@ -73,7 +61,7 @@ pub fn clear_priority() -> Expr {
 /// Whether it came in on a device other than `lo`, whose index is 1. A host socket's packet did not.
 pub fn came_from_a_device(did: bool) -> Expr {
     let operator = if did { Operator::NotEqual } else { Operator::Equal };
-    vec![load(MetaKey::Iif), bits(&(!1u32).to_ne_bytes(), &[0; 4]), compare(operator, &[0; 4])]
+    masked(MetaKey::Iif, !1, operator, 0)
 }
 
 pub fn connection_has_mark(bit: u32) -> Expr {
@@ -102,10 +90,12 @@ pub fn is_protocol(protocol: Protocol) -> Expr {
 
 /// Must follow [`is_protocol`].
 pub fn source_port_is_below(port: u16) -> Expr {
-    const TRANSPORT_HEADER: u32 = 2;
-    let register = Payload::DestinationRegister(Register::Reg1);
-    let source = vec![register, Payload::Base(TRANSPORT_HEADER), Payload::Offset(0), Payload::Len(2)];
-    vec![Expressions::Payload(source), compare(Operator::LessThan, &port.to_be_bytes())]
+    vec![transport_header(2), compare(Operator::LessThan, &port.to_be_bytes())]
+}
+
+/// Must follow [`is_protocol`].
+pub fn ports_are(source: u16, destination: u16) -> Expr {
+    vec![transport_header(4), compare(Operator::Equal, &[source, destination].map(u16::to_be_bytes).concat())]
 }
 
 /// Must follow [`is_family`].
@@ -126,12 +116,11 @@ pub fn count() -> Expr {
 }
 
 pub fn accept() -> Expr {
-    let verdict =
-        DataAttribute::Verdict(vec![VerdictAttribute::Code(Verdict::Other(libc::NF_ACCEPT as u32))]);
-    vec![Expressions::Immediate(vec![
-        Immediate::DestinationRegister(Register::Verdict),
-        Immediate::Data(verdict),
-    ])]
+    verdict(libc::NF_ACCEPT)
+}
+
+pub fn discard() -> Expr {
+    verdict(libc::NF_DROP)
 }
 
 pub fn reject_with_reset() -> Expr {
@@ -165,6 +154,29 @@ pub fn source_nat(address: IpAddr, first_port: u16) -> Expr {
 
 fn ports_from(first: u16) -> Expr {
     vec![immediate(Register::Reg2, &first.to_be_bytes()), immediate(Register::Reg3, &u16::MAX.to_be_bytes())]
+}
+
+fn masked(key: MetaKey, mask: u32, operator: Operator, value: u32) -> Expr {
+    vec![load(key), bits(&mask.to_ne_bytes(), &[0; 4]), compare(operator, &value.to_ne_bytes())]
+}
+
+fn transport_header(length: u32) -> Expressions {
+    const TRANSPORT_HEADER: u32 = 2;
+    let register = Payload::DestinationRegister(Register::Reg1);
+    Expressions::Payload(vec![
+        register,
+        Payload::Base(TRANSPORT_HEADER),
+        Payload::Offset(0),
+        Payload::Len(length),
+    ])
+}
+
+fn verdict(code: libc::c_int) -> Expr {
+    let verdict = DataAttribute::Verdict(vec![VerdictAttribute::Code(Verdict::Other(code as u32))]);
+    vec![Expressions::Immediate(vec![
+        Immediate::DestinationRegister(Register::Verdict),
+        Immediate::Data(verdict),
+    ])]
 }
 
 fn load(key: MetaKey) -> Expressions {

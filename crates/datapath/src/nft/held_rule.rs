@@ -9,6 +9,7 @@ use rtnetlink::packet_core::{DefaultNla, Nla};
 /// The attributes of an iptables match or target.
 const EXTENSION_NAME: u16 = 1;
 const EXTENSION_INFO: u16 = 3;
+const COUNTER_PACKETS: u16 = 2;
 
 #[derive(Default, PartialEq)]
 pub(super) struct HeldRule {
@@ -16,6 +17,8 @@ pub(super) struct HeldRule {
     pub comment: String,
     /// Each with its name. One without attributes has no data.
     expressions: Vec<(String, Option<Expressions>)>,
+    /// What its counter says, which is no part of `expressions`.
+    pub packets: u64,
 }
 
 impl From<RuleMessage> for HeldRule {
@@ -32,6 +35,9 @@ impl From<RuleMessage> for HeldRule {
                 _ => {}
             }
         }
+        for (_, counter) in held.expressions.iter_mut().filter(|(name, _)| name == "counter") {
+            held.packets = counter.take().as_ref().and_then(packets).unwrap_or(0);
+        }
         // iptables writes a comment as a match.
         let matches = held.expressions.iter().filter_map(|(_, data)| extension(data.as_ref()?));
         let comment = matches.filter(|(name, _)| name == "comment").map(|(_, info)| info).next();
@@ -40,6 +46,10 @@ impl From<RuleMessage> for HeldRule {
 }
 
 impl HeldRule {
+    pub fn looks_up_a_route(&self) -> bool {
+        self.expressions.iter().any(|(name, _)| name == "fib")
+    }
+
     /// Whether it drops or rejects with no condition.
     pub fn refuses_everything(&self) -> bool {
         let dropping = Immediate::Data(DataAttribute::Verdict(vec![VerdictAttribute::Code(Verdict::Other(
@@ -76,6 +86,12 @@ fn extension(expression: &Expressions) -> Option<(String, String)> {
     value(EXTENSION_NAME)
         .zip(value(EXTENSION_INFO))
         .filter(|_| ["match", "target"].contains(&expression_type.as_str()))
+}
+
+fn packets(counter: &Expressions) -> Option<u64> {
+    let Expressions::Other { attributes, .. } = counter else { return None };
+    let packets = attributes.iter().find(|attribute| attribute.kind() == COUNTER_PACKETS)?;
+    Some(u64::from_be_bytes(bytes(packets).try_into().ok()?))
 }
 
 fn bytes(attribute: &DefaultNla) -> Vec<u8> {

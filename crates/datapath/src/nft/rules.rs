@@ -3,7 +3,7 @@
 //! The programs ask for source NAT or a refusal in the packet mark, which belongs to everyone. So no request is
 //! taken from a host socket's packet, and a request survives whatever others do to marks in PREROUTING.
 
-use bootlace_model::host::{DEVICE_PREFIX, VXLAN_DEVICE, WIREGUARD_DEVICE};
+use bootlace_model::host::{DEVICE_PREFIX, HOST_DEVICE, VXLAN_DEVICE, WIREGUARD_DEVICE};
 use bootlace_model::net::{Family, Protocol, gateway_ip};
 use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::InetHookNumber;
@@ -11,6 +11,7 @@ use netlink_packet_netfilter::nftables::InetHookNumber;
 use super::expr::*;
 use crate::layout::{
     FIRST_KERNEL_NAT_PORT, MARK_BITS, MARK_MASQUERADE, MARK_REJECT, MARK_SEEN, MARK_SNAT_TO_GATEWAY,
+    PROBE_PORT,
 };
 
 /// On either side of iptables' PREROUTING chains, which lie from -300 to -100.
@@ -19,6 +20,12 @@ const AFTER_DESTINATION_NAT: i32 = 300;
 /// Just ahead of iptables' own chains, at 0 and 100.
 const BEFORE_FILTER: i32 = -10;
 const BEFORE_SOURCE_NAT: i32 = 90;
+const AFTER_EVERY_FILTER: i32 = 10_000;
+
+/// Of the probe that tests the host's firewall. It goes to the discard service.
+pub const PROBE_PORTS: (u16, u16) = (PROBE_PORT as u16, 9);
+pub const PROBES_SENT: &str = "count our probes before the firewall";
+pub const PROBES_PASSED: &str = "count our probes after the firewall";
 
 /// The upper half of a packet's priority while that holds a request.
 const TAG: u32 = 0x1ace_0000;
@@ -41,7 +48,7 @@ fn rule<const N: usize>(comment: impl Into<String>, parts: [Expr; N]) -> Rule {
     (comment.into(), parts.concat())
 }
 
-pub fn chains(pod_cidrs: &[IpNet]) -> [Chain; 5] {
+pub fn chains(pod_cidrs: &[IpNet]) -> [Chain; 6] {
     let save = rule(
         "keep our request while others change the mark",
         [mark_is_not(MARK_BITS, 0), came_from_a_device(true), copy_mark_to_priority(MARK_BITS, TAG)],
@@ -57,12 +64,18 @@ pub fn chains(pod_cidrs: &[IpNet]) -> [Chain; 5] {
         "mark our connections for FORWARD",
         [connection_has_mark(MARK_MASQUERADE), set_mark(MARK_MASQUERADE, MARK_MASQUERADE)],
     );
+    let is_probe =
+        [is_protocol(Protocol::Udp), ports_are(PROBE_PORTS.0, PROBE_PORTS.1), comes_from_device(HOST_DEVICE)]
+            .concat();
+    let (sent, passed) =
+        (rule(PROBES_SENT, [is_probe.clone(), count()]), rule(PROBES_PASSED, [is_probe, count(), discard()]));
     let filter = |name, hook, priority, rules| Chain { name, kind: "filter", hook, priority, rules };
     [
         filter("save", InetHookNumber::PreRouting, BEFORE_RAW, vec![save]),
         filter("restore", InetHookNumber::PreRouting, AFTER_DESTINATION_NAT, restore_rules()),
         filter("input", InetHookNumber::LocalIn, BEFORE_FILTER, refusals.clone()),
-        filter("forward", InetHookNumber::Forward, BEFORE_FILTER, [refusals, vec![replies]].concat()),
+        filter("forward", InetHookNumber::Forward, BEFORE_FILTER, [refusals, vec![replies, sent]].concat()),
+        filter("forwarded", InetHookNumber::Forward, AFTER_EVERY_FILTER, vec![passed]),
         Chain {
             name: "postrouting",
             kind: "nat",

@@ -3,7 +3,9 @@
 use std::io;
 
 use bootlace_netlink::Netlink;
-use netlink_packet_netfilter::nftables::{NfTablesMessage, RuleAttribute, RuleMessage};
+use netlink_packet_netfilter::nftables::{
+    ChainAttribute, ChainMessage, NfTablesMessage, RuleAttribute, RuleMessage,
+};
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
@@ -65,6 +67,27 @@ impl Nftables {
         attributes.extend(chain.map(|chain| RuleAttribute::Chain(chain.into())));
         let answers = self.0.dump(addressed(family, NfTablesMessage::GetRule(RuleMessage { attributes })))?;
         Ok(answers.into_iter().filter_map(read_rule).collect())
+    }
+
+    pub(super) fn chain(
+        &mut self,
+        family: NetfilterProtoFamily,
+        table: &str,
+        name: &str,
+    ) -> io::Result<Option<ChainMessage>> {
+        let attributes = vec![ChainAttribute::Table(table.into()), ChainAttribute::Name(name.into())];
+        let answer = self.get(family, NfTablesMessage::GetChain(ChainMessage { attributes }))?;
+        Ok(if let Some(NfTablesMessage::NewChain(chain)) = answer { Some(chain) } else { None })
+    }
+
+    /// The chains of every table. Beside kube-proxy they may be very many.
+    pub(super) fn chains(&mut self, family: NetfilterProtoFamily) -> io::Result<Vec<ChainMessage>> {
+        let request = NfTablesMessage::GetChain(ChainMessage { attributes: Vec::new() });
+        let read = |answer: NetfilterMessage| match answer.inner {
+            NetfilterMessageInner::NfTables(NfTablesMessage::NewChain(chain)) => Some(chain),
+            _ => None,
+        };
+        Ok(self.0.dump(addressed(family, request))?.into_iter().filter_map(read).collect())
     }
 
     /// `None` if there is no such object.

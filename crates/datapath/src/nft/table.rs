@@ -14,7 +14,7 @@ use super::held_rule::HeldRule;
 use super::rules::{Chain, chains};
 use super::socket::{Nftables, new_rule};
 
-const TABLE: &str = "bootlace";
+pub(super) const TABLE: &str = "bootlace";
 
 /// The table as the kernel gave it back after it was written: flags, chains, and every rule's expressions.
 #[derive(PartialEq)]
@@ -49,13 +49,15 @@ impl Nftables {
         })
     }
 
-    /// Removes the table, and our rules from iptables' chains.
+    /// Removes the table, and our rules from others' chains.
     pub fn remove_all(&mut self) -> io::Result<()> {
         self.close_forward_chains()?;
         tolerate(self.commit(Inet, vec![delete()]), &[libc::ENOENT])
     }
 
     fn read_table(&mut self, pod_cidrs: &[IpNet]) -> io::Result<WrittenTable> {
+        let mut rules = self.rules(Inet, TABLE, None)?;
+        rules.iter_mut().for_each(|rule| rule.packets = 0);
         Ok(WrittenTable {
             pod_cidrs: pod_cidrs.into(),
             table: self.get(Inet, NfTablesMessage::GetTable(table()))?,
@@ -63,7 +65,7 @@ impl Nftables {
                 .iter()
                 .map(|chain| self.chain(Inet, TABLE, chain.name))
                 .collect::<io::Result<_>>()?,
-            rules: self.rules(Inet, TABLE, None)?,
+            rules,
         })
     }
 

@@ -2,7 +2,8 @@
 
 use std::io::ErrorKind;
 
-use bootlace_datapath::nft::Nftables;
+use bootlace_datapath::nft::{ForwardingProbe, Nftables, Traffic, iptables_legacy};
+use bootlace_model::firewall::forwarding_blocked;
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use bootlace_model::settings::RoutingMode::{Native, Tunnel};
@@ -44,7 +45,7 @@ fn pod_traffic_passes_a_closing_refusal_and_nothing_else_does() {
         host.run(&format!(
             "iptables-nft -F FORWARD; iptables-nft -A FORWARD -d 203.0.113.1 -j DROP; iptables-nft {closing}"
         ));
-        let open = || host.enter(|| Nftables::open().unwrap().open_forward_chains().unwrap());
+        let open = || host.enter(|| Nftables::open().unwrap().open_forward_chains().unwrap().has_changed);
         assert!(open() && !open());
 
         let before = rules(host);
@@ -58,5 +59,57 @@ fn pod_traffic_passes_a_closing_refusal_and_nothing_else_does() {
         for path in [(POD, Direct, OUTSIDER, HOST), (OUTSIDER, NodePort(HOST), FAR_HOST, HOST)] {
             converse(&mut cluster, Family::V4, Tcp, path).unwrap();
         }
+    }
+}
+
+fn is_stopped(host: &Namespace, family: Family) -> bool {
+    host.enter(|| {
+        let (probe, mut nftables) = (ForwardingProbe::open().unwrap(), Nftables::open().unwrap());
+        // One that the kernel defers tells nothing.
+        (0..10)
+            .any(|_| probe.is_stopped(&mut nftables, family.ip(gateway_ip(1)), family.ip(FAR_HOST)).unwrap())
+    })
+}
+
+fn assert_forwards(cluster: &mut Cluster, family: Family) {
+    assert!(!is_stopped(cluster.namespace_of(HOST), family));
+    for path in [(POD, Direct, OUTSIDER, HOST), (OUTSIDER, NodePort(HOST), FAR_HOST, HOST)] {
+        converse(cluster, family, Tcp, path).unwrap();
+    }
+}
+
+#[test]
+fn iptables_legacy_is_opened_and_closed_again() {
+    let mut cluster = Cluster::new(Tunnel, Link::Ethernet, Family::V4);
+    for (family, program, closing) in [
+        (Family::V4, "iptables-legacy", "-P FORWARD DROP"),
+        (Family::V6, "ip6tables-legacy", "-A FORWARD -j REJECT"),
+    ] {
+        let host = cluster.namespace_of(HOST).clone();
+        let before =
+            host.run(&format!("{program} -A FORWARD -i eth9 -j DROP; {program} {closing}; {program} -S"));
+        assert!(is_stopped(&host, family));
+        let open = || host.enter(|| iptables_legacy::open_forward_chain(family).unwrap());
+        assert!(open() && !open());
+        assert_forwards(&mut cluster, family);
+        host.enter(iptables_legacy::close_forward_chains).unwrap();
+        assert_eq!(host.run(&format!("{program} -S")), before);
+    }
+}
+
+#[test]
+fn a_firewall_that_cannot_be_opened_is_found_and_the_advice_opens_it() {
+    let mut cluster = Cluster::new(Native, Link::Ethernet, Family::V4);
+    for firewall in [
+        "nft 'add table inet own; add chain inet own through { type filter hook forward priority 5; policy drop; }'",
+        "iptables-nft -N last; iptables-nft -A last -j REJECT; iptables-nft -A FORWARD -j last",
+    ] {
+        let host = cluster.namespace_of(HOST);
+        host.run(firewall);
+        assert!(is_stopped(host, Family::V4));
+        let found =
+            host.enter(|| Nftables::open().unwrap().firewalls(Family::V4, Traffic::Forwarded).unwrap());
+        host.run(forwarding_blocked(&found).fix.split('`').nth(1).unwrap());
+        assert_forwards(&mut cluster, Family::V4);
     }
 }

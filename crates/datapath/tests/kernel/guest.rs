@@ -1,4 +1,4 @@
-//! What needs a kernel with SCTP and WireGuard and without tcx, or a whole machine to itself.
+//! What needs a kernel with SCTP, WireGuard, bonds and VLANs, or without tcx, or a whole machine to itself.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -50,6 +50,8 @@ fn sctp_is_translated() {
 fn the_kernels_wireguard_carries_traffic() {
     assert_in_the_guest();
     let mut cluster = Cluster::encrypted(Kernel, Link::Ethernet, Family::V6);
+    let has_tcx = !fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.1.");
+    assert_eq!(cluster.hooks[0].mechanism(), if has_tcx { "tcx" } else { "clsact" });
     assert_full_size_packets_pass_whole(&mut cluster);
     assert_every_path_works(&mut cluster, Tcp);
     assert_a_connection_outlives_a_key(&mut cluster);
@@ -71,6 +73,20 @@ fn the_kernels_wireguard_carries_traffic() {
             .exchange(50_000)
             .unwrap();
     }
+}
+
+#[test]
+#[ignore = "`cargo xtask test` runs it under qemu"]
+fn bonds_and_vlans_carry_every_path() {
+    assert_in_the_guest();
+    let mut cluster = Cluster::new(Native, Link::Vlan, Family::V4);
+    assert_every_path_works(&mut cluster, Tcp);
+
+    let mut cluster = Cluster::new(Native, Link::Bond, Family::V4);
+    assert_every_path_works(&mut cluster, Tcp);
+    let talk = converse(&mut cluster, Family::V4, Tcp, (OUTSIDER, NodePort(HOST), POD, OUTSIDER)).unwrap();
+    cluster.namespace_of(HOST).batch("ip", "link set uplink type bond active_slave eth1");
+    talk.exchange(50_000).unwrap();
 }
 
 /// More than one netlink message holds, in either direction.

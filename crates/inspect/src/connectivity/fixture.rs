@@ -1,12 +1,18 @@
 //! The namespace in which the probes run, and the objects in it.
 
 use std::fmt::Debug;
+use std::net::IpAddr;
 use std::time::Duration;
 
+use bootlace_model::lb_ipam::CLASS as LOAD_BALANCER_CLASS;
+use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
+use bootlace_model::settings::CONFIG_MAP;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::{Event, Namespace, Pod, PodSpec, Secret, Service, ServiceAccount};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, Event, Namespace, Pod, PodSpec, Secret, Service, ServiceAccount,
+};
 use kube::api::{DeleteParams, PostParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::Serialize;
@@ -21,6 +27,8 @@ use crate::probe::PORT;
 const NAME: &str = "bootlace-connectivity";
 const ACCOUNT: &str = "probe";
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
+/// Longer than it takes another agent to become the one that assigns.
+const ASSIGNMENT_TIMEOUT: Duration = Duration::from_secs(30);
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Fixture {
@@ -80,18 +88,20 @@ impl Fixture {
                 "capabilities": {"drop": ["ALL"]},
             },
         });
+        let is_pod_client = !on_host && args[0] == "run";
         let spec = json!({
             "nodeName": node,
             "hostNetwork": on_host,
             "containers": [container],
             "imagePullSecrets": self.template().map(|spec| &spec.image_pull_secrets),
             "serviceAccountName": ACCOUNT,
-            "automountServiceAccountToken": !on_host && args[0] == "run",
+            "automountServiceAccountToken": is_pod_client,
             "restartPolicy": "Never",
             "activeDeadlineSeconds": self.lifetime.as_secs().min(i32::MAX as u64),
             "terminationGracePeriodSeconds": 1,
             "enableServiceLinks": false,
-            "dnsPolicy": "Default",
+            "dnsPolicy": if is_pod_client { "ClusterFirst" } else { "Default" },
+            "dnsConfig": {"options": [{"name": "timeout", "value": "1"}, {"name": "attempts", "value": "1"}]},
             "tolerations": [{"operator": "Exists"}],
         });
         let pod = json!({"metadata": {"name": name, "labels": {"probe": name}}, "spec": spec});
@@ -100,15 +110,48 @@ impl Fixture {
 
     /// A NodePort Service for one pod, in every family that the cluster has.
     pub async fn expose(&self, pod: &str) -> Result<Service, Problem> {
-        let port =
-            |protocol: &str| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": PORT});
-        let spec = json!({
-            "type": "NodePort",
-            "ipFamilyPolicy": "PreferDualStack",
-            "selector": {"probe": pod},
-            "ports": [port("TCP"), port("UDP")],
-        });
-        create(self.api(), json!({"metadata": {"name": pod}, "spec": spec})).await
+        create(self.api(), json!({"metadata": {"name": pod}, "spec": service_spec("NodePort", pod)})).await
+    }
+
+    /// Borrows addresses from Bootlace's pools for one pod. The inner error says why there are none.
+    pub async fn balance(&self, pod: &str) -> Result<Result<Vec<IpAddr>, String>, Problem> {
+        let mut spec = service_spec("LoadBalancer", pod);
+        // With our class, no cloud makes a load balancer for it.
+        spec["loadBalancerClass"] = LOAD_BALANCER_CLASS.into();
+        create(self.api::<Service>(), json!({"metadata": {"name": "balanced"}, "spec": spec})).await?;
+        let began = Instant::now();
+        while began.elapsed() < ASSIGNMENT_TIMEOUT {
+            let service = ask("read a Service", self.api::<Service>().get("balanced")).await?;
+            let status = service.status.unwrap_or_default();
+            let ingress = status.load_balancer.and_then(|it| it.ingress).unwrap_or_default();
+            let addresses: Vec<_> = ingress.iter().filter_map(|it| it.ip.as_ref()?.parse().ok()).collect();
+            match status.conditions.unwrap_or_default().first() {
+                Some(condition) if addresses.is_empty() => return Ok(Err(condition.message.clone())),
+                Some(_) => return Ok(Ok(addresses)),
+                None => sleep(POLL_INTERVAL).await,
+            }
+        }
+        Err(Problem::new(
+            Reason::PoolFailed,
+            "no agent gives a LoadBalancer Service its address",
+            "run `bootlace status`",
+        ))
+    }
+
+    pub async fn has_pools(&self) -> Result<bool, Problem> {
+        let maps =
+            Api::<ConfigMap>::namespaced(self.client.clone(), &self.agents.namespace().unwrap_or_default());
+        let settings = ask("read the settings", maps.get_opt(CONFIG_MAP)).await?;
+        let value = settings.and_then(|it| serde_json::from_str::<Value>(it.data?.get("loadBalancer")?).ok());
+        Ok(value.is_some_and(|value| value["pools"][0] != Value::Null))
+    }
+
+    /// Every distribution keeps it in `kube-system`, under CoreDNS's name or that of its forerunner.
+    pub async fn has_dns(&self) -> Result<bool, Problem> {
+        let services =
+            list("Services", &Api::<Service>::namespaced(self.client.clone(), "kube-system"), "").await?;
+        let is_dns = |name: &String| name.contains("kube-dns") || name.contains("coredns");
+        Ok(services.iter().any(|it| is_dns(&it.name_any()) || it.labels().get("k8s-app").is_some_and(is_dns)))
     }
 
     /// Waits until the named pods are settled or the time is up, and returns all pods as they are then.
@@ -194,6 +237,16 @@ impl Fixture {
     fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
+}
+
+fn service_spec(kind: &str, pod: &str) -> Value {
+    let port = |protocol: &str| json!({"name": protocol.to_lowercase(), "protocol": protocol, "port": PORT});
+    json!({
+        "type": kind,
+        "ipFamilyPolicy": "PreferDualStack",
+        "selector": {"probe": pod},
+        "ports": [port("TCP"), port("UDP")],
+    })
 }
 
 async fn create<K>(api: Api<K>, object: Value) -> Result<K, Problem>

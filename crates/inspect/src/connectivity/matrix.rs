@@ -13,12 +13,22 @@ const NEIGHBOURS: usize = 2;
 #[derive(Clone, Default)]
 pub struct Site {
     pub node: String,
+    pub server: String,
     pub node_ips: Vec<IpAddr>,
     pub kubelet_port: u16,
     pub pod_ips: Vec<IpAddr>,
     pub cluster_ips: Vec<IpAddr>,
     pub tcp_node_port: u16,
     pub udp_node_port: u16,
+}
+
+/// What every site probes, if the cluster has it.
+#[derive(Default)]
+pub struct Shared {
+    pub has_dns: bool,
+    pub outside: Vec<SocketAddr>,
+    /// Of a Service in front of the first site's server.
+    pub load_balancer_ips: Vec<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,12 +58,24 @@ pub struct Planned {
 struct Pair<'a> {
     from: &'a Site,
     to: &'a Site,
+    first: &'a Site,
+    shared: &'a Shared,
     family: Family,
 }
 
 impl Pair<'_> {
     fn is_local(&self) -> bool {
         self.from.node == self.to.node
+    }
+
+    /// Holds for one pair of each client: the `kubernetes` Service has the cluster's first family only.
+    fn is_primary(&self) -> bool {
+        self.is_local() && self.to.cluster_ips.first().is_some_and(|address| self.family.has(*address))
+    }
+
+    fn load_balancer(&self) -> Option<Vec<Probe>> {
+        let (pair, addresses) = (Pair { to: self.first, ..*self }, &self.shared.load_balancer_ips);
+        Some(vec![pair.tcp(addresses, PORT)?, pair.udp(addresses, PORT)?]).filter(|_| self.is_local())
     }
 
     fn at(&self, addresses: &[IpAddr], port: u16) -> Option<SocketAddr> {
@@ -90,7 +112,7 @@ const STATUS: &str = "run `bootlace status`, which probes the same path and name
 const SERVICES: &str = "if pods reach each other, `bootlace status` names a full map or a stalled watch";
 const NODE_PORTS: &str = "let the nodes reach each other on the NodePort range, over TCP and UDP";
 
-pub const CHECKS: [Check; 12] = [
+pub const CHECKS: [Check; 16] = [
     Check {
         id: "pod-to-pod-local",
         title: "pod to pod on one node",
@@ -166,10 +188,38 @@ pub const CHECKS: [Check; 12] = [
         title: "pod to the API's ClusterIP",
         advice: "let every node reach each address in `kubectl -n default get endpointslice kubernetes`",
         origin: Origin::Pod,
-        // The `kubernetes` Service has the cluster's first family only.
+        probes: |pair| pair.is_primary().then(|| vec![Probe::Api]),
+    },
+    Check {
+        id: "pod-to-dns",
+        title: "pod to cluster DNS",
+        advice: "see that `kubectl -n kube-system get pods -l k8s-app=kube-dns` shows ready pods, and read their logs",
+        origin: Origin::Pod,
+        probes: |pair| (pair.is_primary() && pair.shared.has_dns).then(|| vec![Probe::Dns]),
+    },
+    Check {
+        id: "pod-to-outside",
+        title: "pod to the outside",
+        advice: "if the node itself reaches it, run `bootlace status`; without masquerade, route the pod range back",
+        origin: Origin::Pod,
         probes: |pair| {
-            (pair.is_local() && pair.family.has(*pair.to.cluster_ips.first()?)).then(|| vec![Probe::Api])
+            let targets = pair.shared.outside.iter().filter(|to| pair.is_local() && pair.family.has(to.ip()));
+            Some(targets.map(|&to| Probe::Connect { to }).collect())
         },
+    },
+    Check {
+        id: "pod-to-load-balancer",
+        title: "pod to LoadBalancer",
+        advice: SERVICES,
+        origin: Origin::Pod,
+        probes: |pair| pair.load_balancer(),
+    },
+    Check {
+        id: "host-to-load-balancer",
+        title: "host to LoadBalancer",
+        advice: SERVICES,
+        origin: Origin::Host,
+        probes: |pair| pair.load_balancer(),
     },
     Check {
         id: "full-mtu",
@@ -183,12 +233,14 @@ pub const CHECKS: [Check; 12] = [
 ];
 
 /// What the client of one site sends.
-pub fn plan(sites: &[Site], from: usize, origin: Origin) -> Vec<Planned> {
+pub fn plan(sites: &[Site], shared: &Shared, from: usize, origin: Origin) -> Vec<Planned> {
     let targets = sites.iter().cycle().skip(from).take(sites.len().min(1 + NEIGHBOURS));
-    let from = &sites[from];
+    let (first, from) = (&sites[0], &sites[from]);
     let families = Family::BOTH.into_iter().filter(|family| from.pod_ips.iter().any(|ip| family.has(*ip)));
     let mut planned = Vec::new();
-    for pair in families.flat_map(|family| targets.clone().map(move |to| Pair { from, to, family })) {
+    for pair in
+        families.flat_map(|family| targets.clone().map(move |to| Pair { from, to, first, shared, family }))
+    {
         for check in CHECKS.iter().filter(|check| check.origin == origin) {
             planned.extend((check.probes)(&pair).into_iter().flatten().map(|probe| Planned {
                 check: check.id,
@@ -219,8 +271,11 @@ mod tests {
     }
 
     fn untested(sites: &[Site], family: Family) -> Vec<&'static str> {
+        let load_balancer_ips = sites[0].node_ips.clone();
+        let outside = load_balancer_ips.iter().map(|&address| (address, 443).into()).collect();
+        let shared = Shared { has_dns: true, outside, load_balancer_ips };
         let planned: Vec<_> =
-            [Origin::Pod, Origin::Host].into_iter().flat_map(|from| plan(sites, 0, from)).collect();
+            [Origin::Pod, Origin::Host].into_iter().flat_map(|from| plan(sites, &shared, 0, from)).collect();
         let is_tested = |id: &&str| planned.iter().any(|it| it.check == *id && it.family == family);
         CHECKS.iter().map(|check| check.id).filter(|id| !is_tested(id)).collect()
     }
@@ -228,14 +283,14 @@ mod tests {
     #[test]
     fn every_check_that_applies_is_planned() {
         assert!(untested(&sites(2, true), Family::V4).is_empty());
-        assert_eq!(untested(&sites(2, true), Family::V6), ["pod-to-api"]);
+        assert_eq!(untested(&sites(2, true), Family::V6), ["pod-to-api", "pod-to-dns"]);
         assert_eq!(untested(&sites(2, false), Family::V6).len(), CHECKS.len());
         assert_eq!(untested(&sites(1, false), Family::V4), ["pod-to-pod-remote"]);
     }
 
     #[test]
     fn a_clients_work_is_bounded() {
-        let probes = |count| plan(&sites(count, true), 2, Origin::Pod).len();
+        let probes = |count| plan(&sites(count, true), &Shared::default(), 2, Origin::Pod).len();
         assert_eq!(probes(200), probes(3));
     }
 }

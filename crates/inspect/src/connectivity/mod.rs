@@ -6,7 +6,7 @@ mod fixture;
 mod matrix;
 mod outcome;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bootlace_cluster::UNDERLAY_ANNOTATION;
@@ -18,7 +18,7 @@ use kube::ResourceExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::fixture::Fixture;
-use self::matrix::{Origin, Site};
+use self::matrix::{Origin, Shared, Site};
 pub use self::outcome::Outcome;
 use crate::Progress;
 use crate::installation::{self, is_ready};
@@ -30,6 +30,8 @@ pub struct Test {
     /// The nodes to test. With none, a sample is taken.
     pub nodes: Vec<String>,
     pub sample: usize,
+    /// Servers beyond the cluster that pods should reach over TCP.
+    pub outside: Vec<SocketAddr>,
     /// How long a probe pod may take to start.
     pub timeout: Duration,
     pub progress: Progress,
@@ -109,12 +111,14 @@ impl Test {
             return Ok(());
         }
 
+        let shared = self.find_shared(fixture, &sites[0], outcome).await?;
+
         (self.progress)("Probing from pods and hosts");
         let (mut names, mut clients) = (Vec::new(), Vec::new());
         for (index, site) in sites.iter().enumerate() {
             for (origin, label) in [(Origin::Pod, "pod"), (Origin::Host, "host")] {
                 let name = format!("{label}-client-{index}");
-                let planned = matrix::plan(&sites, index, origin);
+                let planned = matrix::plan(&sites, &shared, index, origin);
                 let probes = serde_json::json!(planned.iter().map(|it| &it.probe).collect::<Vec<_>>());
                 fixture
                     .start(&name, &site.node, origin == Origin::Host, ["run", &probes.to_string()])
@@ -138,6 +142,41 @@ impl Test {
             }
         }
         Ok(())
+    }
+
+    /// Notes what cannot be tested.
+    async fn find_shared(
+        &self,
+        fixture: &Fixture,
+        first: &Site,
+        outcome: &mut Outcome,
+    ) -> Result<Shared, Problem> {
+        let has_dns = fixture.has_dns().await?;
+        if !has_dns {
+            outcome.untested.push("cluster DNS: kube-system has no Service for it".into());
+        }
+        if self.outside.is_empty() {
+            outcome.untested.push("the way out of the cluster: name a server with --outside".into());
+        }
+        for target in
+            self.outside.iter().filter(|to| !first.pod_ips.iter().any(|ip| ip.is_ipv4() == to.is_ipv4()))
+        {
+            let message = format!("pods have no address of the family of {target}");
+            outcome.problems.push(Problem::new(
+                Reason::NoCommonFamily,
+                message,
+                "give --outside another address",
+            ));
+        }
+        let assigned = match fixture.has_pools().await? {
+            true => fixture.balance(&first.server).await?,
+            false => Err("the chart has no loadBalancer.pools".into()),
+        };
+        let load_balancer_ips = assigned.unwrap_or_else(|why| {
+            outcome.untested.push(format!("LoadBalancer addresses: {why}"));
+            Vec::new()
+        });
+        Ok(Shared { has_dns, outside: self.outside.clone(), load_balancer_ips })
     }
 
     /// A node whose server does not start is reported, and the others are tested without it.
@@ -206,6 +245,7 @@ fn site(node: &Node, pod: &Pod, service: Service) -> Site {
     let node_port = |index: usize| port(spec.ports.as_ref().and_then(|ports| ports.get(index)?.node_port));
     Site {
         node: node.name_any(),
+        server: pod.name_any(),
         node_ips: parsed(internal.chain(underlay)),
         kubelet_port: port(kubelet.map(|endpoint| endpoint.port)),
         pod_ips: parsed(

@@ -21,6 +21,8 @@ pub struct Outcome {
     pub nodes_in_cluster: usize,
     /// What kept probes from being sent.
     pub problems: Vec<Problem>,
+    /// What the cluster lacks, or the command was not told, each with the reason.
+    pub untested: Vec<String>,
     /// Only those that apply to the cluster.
     checks: Vec<Tally>,
 }
@@ -44,8 +46,8 @@ struct Failure {
 
 impl Outcome {
     pub(super) fn new() -> Self {
-        let (nodes, problems, checks) = Default::default();
-        Self { format: FORMAT, passed: false, nodes, nodes_in_cluster: 0, problems, checks }
+        let (nodes, problems, untested, checks) = Default::default();
+        Self { format: FORMAT, passed: false, nodes, nodes_in_cluster: 0, problems, untested, checks }
     }
 
     /// A probe passes only if its client says so.
@@ -97,6 +99,7 @@ impl Outcome {
         let header = ["CHECK", "IPv4", "IPv6"].map(String::from);
         let mut lines = table(&[header].into_iter().chain(rows).collect::<Vec<_>>());
         lines.push(String::new());
+        lines.extend(self.untested.iter().map(|what| format!("not tested: {what}")));
         lines.extend(problems);
         for check in &CHECKS {
             let failures: Vec<_> =

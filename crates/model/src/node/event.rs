@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use super::checkpoint::Checkpoint;
 use super::conditions::Conditions;
 use crate::endpoints::Endpoint;
+use crate::firewall::Firewall;
 use crate::key::PublicKey;
 use crate::objects::{Name, Update};
 use crate::probes::{Outcome, Request};
@@ -32,6 +33,8 @@ pub enum Event {
     /// The underlay addresses of the peers that native traffic went to lately.
     BusyPeers(HashSet<IpAddr>),
     Vips(Vec<VipReport>),
+    /// Those that filter what the node receives.
+    InputFirewalls(Vec<Firewall>),
     /// What drives the WireGuard device, and with which key. `None` while it does not work.
     WireGuard(Option<(Encryption, PublicKey)>),
 

@@ -16,8 +16,10 @@ use super::policy::PolicyPlan;
 use super::runtime::RuntimeCheck;
 use super::services::{ServicePlan, subject_of};
 use crate::endpoints::{Endpoint, Endpoints};
+use crate::firewall::Firewall;
 use crate::host::{DEVICE_PREFIX, Device, Host, Route};
 use crate::key::PublicKey;
+use crate::net::Family;
 use crate::network::{Facts, LocalNode, Plan, Tunnels};
 use crate::objects::{Change, Name, Update};
 use crate::pod_ipam::Freed;
@@ -53,6 +55,7 @@ pub struct NodeState {
 
     pub(super) controllers: BTreeMap<&'static str, (Stage, Conditions)>,
     pub(super) findings: BTreeMap<&'static str, Vec<Problem>>,
+    pub(super) input_firewalls: Vec<Firewall>,
     pub(super) vips: Vec<VipReport>,
     pub(super) wireguard: Option<(Encryption, PublicKey)>,
 
@@ -91,6 +94,7 @@ impl NodeState {
             runtime: RuntimeCheck::default(),
             controllers: BTreeMap::new(),
             findings: BTreeMap::new(),
+            input_firewalls: Vec::new(),
             vips: Vec::new(),
             wireguard: None,
             seen: SeenInputs::default(),
@@ -135,6 +139,7 @@ impl NodeState {
                 self.cluster.services.reserve_vips(vips.iter().map(|vip| vip.address));
                 self.vips = vips;
             }
+            Event::InputFirewalls(firewalls) => self.input_firewalls = firewalls,
             Event::WireGuard(working) => self.wireguard = working,
             Event::Reconciled(name, stage, conditions) => {
                 _ = self.controllers.insert(name, (stage, conditions))
@@ -238,6 +243,12 @@ impl NodeState {
         device.name.starts_with(DEVICE_PREFIX)
             || device.addresses.iter().any(|address| self.local.node.underlay.contains(&address.net.addr()))
             || self.host.has_default_route(device)
+    }
+
+    /// Of its underlay address, if the probes of any peer are lost.
+    pub fn family_of_a_blocked_peer(&self) -> Option<Family> {
+        let reports = self.monitor.reports(&self.network, &self.settings, &[]);
+        reports.iter().find(|peer| peer.problem.is_some()).map(|peer| Family::of(peer.underlay))
     }
 
     /// The devices on which a LoadBalancer address is announced.

@@ -60,7 +60,7 @@ impl NodeState {
             encryption: self.wireguard.map(|(driver, _)| driver).filter(|_| self.settings.encryption.enabled),
             addresses_in_use: self.endpoints.by_address.len(),
             peer_count: self.network.peers.len(),
-            peers: self.monitor.reports(&self.network, &self.settings),
+            peers: self.monitor.reports(&self.network, &self.settings, &self.input_firewalls),
             announced: self.monitor.announced().iter().take(MAX_ANNOUNCED).copied().collect(),
             vips: self.vips.clone(),
             problems: problems.into_iter().map(|(_, problem)| problem).collect(),

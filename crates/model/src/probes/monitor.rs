@@ -11,6 +11,7 @@ use super::paths::Paths;
 use super::probe::{Outcome, Purpose, Request};
 use super::reach::Reachability;
 use super::series::NEVER;
+use crate::firewall::Firewall;
 use crate::network::{Facts, Path, Plan};
 use crate::objects::Name;
 use crate::report::{PeerReport, Problem};
@@ -113,7 +114,7 @@ impl Monitor {
         &self.announcer.held
     }
 
-    pub fn reports(&self, plan: &Plan, settings: &Settings) -> Vec<PeerReport> {
+    pub fn reports(&self, plan: &Plan, settings: &Settings, firewalls: &[Firewall]) -> Vec<PeerReport> {
         let sample =
             self.reach.sample.iter().filter_map(|(name, it)| Some((name, plan.peers.get(name)?, it)));
         let reports = sample.map(|(name, peer, watched)| PeerReport {
@@ -122,7 +123,7 @@ impl Monitor {
             path: peer.path.to_string(),
             why: self.paths.why(name, peer).into(),
             reach: watched.reach(),
-            problem: watched.problem(name, peer, settings),
+            problem: watched.problem(name, peer, settings, firewalls),
         });
         reports.collect()
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::probe::{Outcome, Probe, Transport};
 use super::rendezvous;
 use super::series::{FAST, NEVER, SLOW, Series};
+use crate::firewall::{Firewall, allow_udp_between_nodes};
 use crate::net::Family;
 use crate::network::{LocalNode, Path, Peer, Plan};
 use crate::objects::Name;
@@ -116,14 +117,20 @@ impl Watched {
         Transport::ALL.into_iter().any(|transport| self.by(transport).all(|series| series.hits > 0))
     }
 
-    pub fn problem(&self, name: &Name, peer: &Peer, settings: &Settings) -> Option<Problem> {
+    pub fn problem(
+        &self,
+        name: &Name,
+        peer: &Peer,
+        settings: &Settings,
+        firewalls: &[Firewall],
+    ) -> Option<Problem> {
         let small_ones_pass = self.pod_path.iter().all(|series| series.hits > 0);
         let too_large = self.full_size.iter().find(|series| small_ones_pass && series.has_failed());
         let is_lost = |transport: &Transport| self.by(*transport).any(Series::has_failed);
         let filtered = Transport::ALL.into_iter().filter(|_| self.some_transport_passes()).find(is_lost);
         match too_large {
             Some(series) => Some(path_mtu_problem(name, series.probe.size)),
-            None => explain(name, peer, self.reach(), filtered, settings),
+            None => explain(name, peer, self.reach(), filtered, settings, firewalls),
         }
     }
 }
@@ -145,10 +152,11 @@ fn explain(
     reach: Reach,
     filtered: Option<Transport>,
     settings: &Settings,
+    firewalls: &[Firewall],
 ) -> Option<Problem> {
     let Peer { underlay, path, key, wireguard_port, .. } = peer;
     const ROLLOUT: &str = "let the rollout finish; if it has, see that node's agent";
-    let allow = |port| format!("allow UDP port {port} between all nodes, in both directions");
+    let allow = |port| allow_udp_between_nodes(port, firewalls);
     let (lost, fix) = match path {
         Path::None if key.is_some() => {
             return Some(Problem::new(
@@ -215,7 +223,7 @@ fn a_lost_peer_is_explained_by_who_encrypts() {
             path,
         };
         let problem =
-            explain(&Name::new("", "n2"), &peer, Reach::Blocked, None, &Settings::default()).unwrap();
+            explain(&Name::new("", "n2"), &peer, Reach::Blocked, None, &Settings::default(), &[]).unwrap();
         assert!(problem.reason == reason && problem.message.contains(words), "{problem:?}");
     }
 }

@@ -105,7 +105,7 @@ impl Prober {
     }
 
     fn report(&self) -> PeerReport {
-        self.monitor.reports(&self.plan, &Settings::default()).remove(0)
+        self.monitor.reports(&self.plan, &Settings::default(), &[]).remove(0)
     }
 
     fn proven(&self) -> Option<Path> {
@@ -138,7 +138,7 @@ fn a_large_cluster_is_sampled_and_probed_without_a_burst() {
     let largest_round = (0..100).map(|_| node.run(0.1, |_| true).sent.len()).max().unwrap();
     assert!(largest_round <= 200, "{largest_round} of the 747 native probes went out at once");
     assert_eq!(node.monitor.proven().len(), 249);
-    assert_eq!(node.monitor.reports(&node.plan, &Settings::default()).len(), reach::SAMPLE);
+    assert_eq!(node.monitor.reports(&node.plan, &Settings::default(), &[]).len(), reach::SAMPLE);
 }
 
 #[test]

@@ -112,11 +112,18 @@ pub struct ExternalIps {
     pub allowed_cidrs: Vec<IpNet>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]
 pub struct SocketLb {
     /// Leave pods' sockets alone, so that a sidecar sees the Service's address.
     pub host_namespace_only: bool,
+}
+
+impl Default for SocketLb {
+    /// A mesh's rules come into a pod at any time, and nothing outside the pod hears of them.
+    fn default() -> Self {
+        Self { host_namespace_only: true }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

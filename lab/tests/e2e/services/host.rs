@@ -11,7 +11,7 @@ use socket2::{Domain, Protocol, Type};
 use super::fixture::Site;
 use super::probe::served;
 use super::{Check, addresses, checks, concurrently, conformance, pair};
-use crate::support::{declare_network_unavailable, link, own_cluster};
+use crate::support::{await_failing_status, declare_network_unavailable, link, own_cluster};
 
 const RESTORED_WITHIN: Duration = Duration::from_secs(2);
 
@@ -137,8 +137,8 @@ fn a_node_keeps_what_others_set_and_is_left_as_it_was() -> Result<()> {
         ensure!(has_advertised_route(&node)?, "turning forwarding on cost the node its default route");
         advertise_router(lab, false)?;
         advertise_router(lab, true)?;
+        a_firewall_is_opened_or_else_fails_status(lab)?;
         let verdict = declare_network_unavailable(lab, &node)?;
-        firewalls_that_cannot_be_opened_are_named(lab)?;
         pod.delete()?;
         ensure!(node.condition("NetworkUnavailable")? == verdict, "the agent fights the cloud controller");
 
@@ -151,6 +151,10 @@ fn a_node_keeps_what_others_set_and_is_left_as_it_was() -> Result<()> {
         let other = lab.node(1);
         ensure!(other.condition("NetworkUnavailable")?["reason"] == "BootlaceIsUp");
         other.bootlace()?.arg("cleanup").read()?;
+        ensure!(
+            !other.sh("iptables-legacy -S")?.contains("bootlace"),
+            "cleanup left rules in iptables-legacy"
+        );
         let conditions = other.object()?["status"]["conditions"].to_string();
         ensure!(conditions.contains("Ready") && !conditions.contains("NetworkUnavailable"), "{conditions}");
         let after = everything_on(&node)?;
@@ -191,14 +195,14 @@ fn advertise_router(lab: &Lab, offered: bool) -> Result<()> {
     })
 }
 
-fn firewalls_that_cannot_be_opened_are_named(lab: &Lab) -> Result<()> {
+fn a_firewall_is_opened_or_else_fails_status(lab: &Lab) -> Result<()> {
     let node = lab.node(1);
     node.sh("iptables-legacy -P FORWARD DROP")?;
-    // The table and the chain by which firewalld is known.
-    node.net()?.nft("add table inet firewalld; add chain inet firewalld filter_FORWARD")?;
-    wait_for("`status` to name both", || {
-        let text = lab.status()?.text();
-        ensure!(text.contains("iptables-legacy") && text.contains("firewalld"), "{text}");
-        Ok(())
-    })
+    wait_for("our rules in iptables-legacy", || node.sh("iptables-legacy -S | grep 'bootlace: to pods'"))?;
+    node.net()?.nft(
+        "add table ip6 own; add chain ip6 own last { type filter hook forward priority 0; policy drop; }",
+    )?;
+    await_failing_status(|| lab.bootlace(), &[], &["firewall", "nft 'insert rule ip6 own last"])?;
+    node.net()?.nft("delete table ip6 own")?;
+    lab.await_healthy()
 }

@@ -21,7 +21,7 @@ use crate::support::own_cluster;
 fn beside_kube_proxy_portmap_and_a_sidecar() -> Result<()> {
     own_cluster(Spec { kube_proxy: Some(ProxyMode::Iptables), ..pair(Families::Ipv4) }, |lab| {
         lab.nodes().iter().try_for_each(|node| node.install_cni_plugin("portmap"))?;
-        let values = json!({"cni": {"chainingMode": "portmap"}, "socketLB": {"hostNamespaceOnly": true}});
+        let values = json!({"cni": {"chainingMode": "portmap"}});
         let mut cluster = installed(lab, &values)?;
 
         cluster.after_change = kube_proxy::sync_and_freeze;

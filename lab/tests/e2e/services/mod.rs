@@ -9,7 +9,7 @@ mod backends;
 mod capacity;
 mod capture;
 mod conformance;
-mod differential;
+pub mod differential;
 pub mod fixture;
 mod flows;
 mod host;
@@ -47,7 +47,9 @@ fn ipv6_only_through_the_tunnel() -> Result<()> {
 
 fn everything_holds(families: Families, values: Value) -> Result<()> {
     let allowed = [Family::V4, Family::V6].map(|family| [load_balancer_range(family), family.lan(2).into()]);
-    let values = merged(values, json!({"externalIPs": {"allowedCIDRs": allowed.as_flattened()}}));
+    // With socket LB in pods, the clients `pod` and `per_packet` take different paths.
+    let more = json!({"externalIPs": {"allowedCIDRs": allowed.as_flattened()}, "socketLB": {"hostNamespaceOnly": false}});
+    let values = merged(values, more);
     own_cluster(pair(families), |lab| {
         let cluster = installed(lab, &values)?;
         let checks = [
@@ -61,6 +63,11 @@ fn everything_holds(families: Families, values: Value) -> Result<()> {
         concurrently(&cluster, &checks.concat())?;
         serially(&cluster, host::DISTURBANCES)
     })
+}
+
+/// One check for each path through a node, with the Services and pods that they need.
+pub fn every_path_works(cluster: &Cluster) -> Result<()> {
+    concurrently(cluster, host::EVERY_PATH)
 }
 
 pub fn pair(families: Families) -> Spec {

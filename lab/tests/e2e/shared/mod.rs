@@ -4,6 +4,7 @@
 //! beside all the others, and take processor time from them.
 
 mod api_outage;
+mod bandwidth;
 mod clusters;
 mod cni;
 pub mod flows;

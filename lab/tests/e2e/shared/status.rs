@@ -1,10 +1,13 @@
 //! `bootlace status` and `bootlace connectivity`, as an operator runs them.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
-use bootlace_lab::{Run, items, wait_for};
-use serde_json::Value;
+use bootlace_lab::{Api, Lab, Run, Service, items, wait_for};
+use serde_json::{Value, json};
 
 use super::clusters::{NATIVE, TUNNEL};
+use crate::services::fixture::merged;
 use crate::support::*;
 
 #[test]
@@ -70,8 +73,26 @@ fn the_node_at_fault_fails_and_its_peers_do_not() -> Result<()> {
     })
 }
 
+/// With dnsmasq, on a host beside the cluster.
+fn serve_cluster_dns(lab: &Lab) -> Result<Service> {
+    let record = "--host-record=kubernetes.default.svc.cluster.local,10.43.0.1";
+    lab.outside().add_service("dns", ["dnsmasq", "--no-daemon", "--no-resolv", "--local=/#/", record])?;
+    let metadata = json!({"name": "kube-dns", "namespace": "kube-system", "labels": {"kubernetes.io/service-name": "kube-dns"}});
+    let ports = json!([{"protocol": "UDP", "port": 53}]);
+    lab.api()?.apply(&json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": metadata,
+        "addressType": "IPv4",
+        "endpoints": [{"addresses": [lab.outside().ip()]}],
+        "ports": ports,
+    }))?;
+    let spec = json!({"clusterIP": "10.43.0.10", "ports": ports});
+    lab.apply_service(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}))
+}
+
 #[test]
-fn connectivity_passes_and_cleans_up() -> Result<()> {
+fn connectivity_tells_what_works_from_what_does_not_and_cleans_up() -> Result<()> {
     NATIVE.alone(|lab| {
         let api = lab.api()?;
         let inventory = || -> Result<Vec<Value>> {
@@ -84,11 +105,37 @@ fn connectivity_passes_and_cleans_up() -> Result<()> {
                 .map(|it| it["metadata"]["name"].clone())
                 .collect())
         };
+        let dns = serve_cluster_dns(lab)?;
+        lab.upgrade(&merged(
+            NATIVE.values(),
+            json!({"loadBalancer": {"pools": ["172.30.0.150", "fd00:30::96"]}}),
+        ))?;
         let before = inventory()?;
 
-        let result: Value =
-            serde_json::from_str(&lab.bootlace()?.args(["connectivity", "--format=json"]).read()?)?;
-        assert!(result["passed"] == true && !items(&result["checks"]).is_empty(), "{result}");
+        let connectivity = |arguments: &[&str]| -> Result<Value> {
+            let outcome =
+                lab.bootlace()?.args(["connectivity", "--format=json"]).args(arguments).outcome()?;
+            let result: Value = serde_json::from_str(&outcome.stdout)?;
+            ensure!(outcome.code == Some((result["passed"] != true).into()), "{}", outcome.text());
+            Ok(result)
+        };
+        let ids = |result: &Value, passed: bool| -> BTreeSet<String> {
+            let checks = items(&result["checks"]).iter().filter(|check| check["passed"] == passed);
+            checks.filter_map(|check| Some(check["id"].as_str()?.into())).collect()
+        };
+        let result = connectivity(&["--outside=198.51.100.10:8080", "--outside=[2001:db8::a]:8080"])?;
+        assert!(result["passed"] == true && result["untested"] == json!([]), "{result}");
+        assert_eq!(ids(&result, true).len(), 16, "{result}");
+
+        api.delete("/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices/kube-dns")?;
+        let result = connectivity(&["--node=n1", "--outside=198.51.100.10:81"])?;
+        assert_eq!(
+            ids(&result, false),
+            ["pod-to-dns", "pod-to-outside"].map(String::from).into(),
+            "{result}"
+        );
+        api.delete(&Api::path_of(&dns.object)?)?;
+        lab.upgrade(&NATIVE.values())?;
         wait_for("the probes to be removed", || {
             let left: Vec<_> = inventory()?.into_iter().filter(|name| !before.contains(name)).collect();
             ensure!(left.is_empty(), "{left:?} are left");

@@ -31,12 +31,12 @@ pub fn explain_failure(lab: &Lab, test: impl FnOnce(&Lab) -> Result<()>) -> Resu
 }
 
 /// One of a few slots for tests with their own cluster. Each takes about 1 GiB, and there may be many cores.
-struct Slot;
+pub struct Slot;
 
 static SLOTS: (Mutex<usize>, Condvar) = (Mutex::new(4), Condvar::new());
 
 impl Slot {
-    fn wait() -> Self {
+    pub fn wait() -> Self {
         *SLOTS.1.wait_while(SLOTS.0.lock().unwrap(), |free| *free == 0).unwrap() -= 1;
         Self
     }

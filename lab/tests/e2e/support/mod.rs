@@ -5,7 +5,7 @@ mod observe;
 mod tls;
 mod traffic;
 
-pub use clusters::{explain_failure, own_cluster};
+pub use clusters::{Slot, explain_failure, own_cluster};
 pub use observe::*;
 pub use tls::{Impostor, get_from_pod};
 pub use traffic::{Expect, Traffic};

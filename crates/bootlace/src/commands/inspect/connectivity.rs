@@ -1,5 +1,6 @@
 //! `bootlace connectivity`.
 
+use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -17,6 +18,9 @@ pub struct Args {
     /// Test this node in place of a sample; may be repeated
     #[arg(long = "node", value_name = "NAME", conflicts_with = "sample")]
     nodes: Vec<String>,
+    /// A server beyond the cluster that pods should reach over TCP; may be repeated
+    #[arg(long, value_name = "IP:PORT")]
+    outside: Vec<SocketAddr>,
     /// How long a probe pod may take to start
     #[arg(long, value_name = "TIME", default_value = "90s", value_parser = duration::parse)]
     timeout: Duration,
@@ -29,8 +33,9 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
-        let Self { sample, nodes, timeout, format, cluster } = self;
-        let outcome = Test { cluster, nodes, sample: sample.into(), timeout, progress: note }.run().await?;
+        let Self { sample, nodes, outside, timeout, format, cluster } = self;
+        let outcome =
+            Test { cluster, nodes, sample: sample.into(), outside, timeout, progress: note }.run().await?;
         format.conclude(&outcome.lines(), &outcome, outcome.passed)
     }
 }

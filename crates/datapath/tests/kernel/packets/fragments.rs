@@ -1,6 +1,5 @@
 //! Only a datagram's first fragment has ports, yet all must get the same verdict.
 
-use bootlace_datapath::layout::MARK_MASQUERADE;
 use bootlace_model::net::Protocol::Udp;
 
 use super::*;
@@ -42,31 +41,6 @@ fn interleaved_datagrams_keep_their_own_backends() {
         for (near, far) in near.iter().zip(&far) {
             bench.expect(FromPod(POD), near, Delivered(NEIGHBOUR), &near.to(BACKEND));
             bench.expect(FromPod(POD), far, Forwarded, &far.to(FAR_BACKEND));
-        }
-    });
-}
-
-#[test]
-fn between_pods_the_first_fragment_may_come_last() {
-    on_the_bench(|bench| {
-        for (server, verdict) in [(BACKEND, Delivered(NEIGHBOUR)), (FAR_BACKEND, Forwarded)] {
-            for piece in Packet::first(Udp, CLIENT, server).fragments().iter().rev() {
-                bench.expect(FromPod(POD), piece, verdict, piece);
-            }
-        }
-    });
-}
-
-/// Its port is unknown, so it goes to the stack, which waits for the rest in vain. That datagram is lost.
-#[test]
-fn a_fragment_ahead_of_its_first_reaches_no_backend() {
-    on_the_bench(|bench| {
-        bench.serve(Udp, SERVICE, &[BACKEND]);
-        let [first, second, third] = Packet::first(Udp, CLIENT, SERVICE).fragments();
-        bench.expect(FromPod(POD), &third, Passed(MARK_MASQUERADE), &third);
-        assert_eq!(bench.conntrack_entries(), 0);
-        for piece in [first, second] {
-            bench.expect(FromPod(POD), &piece, Delivered(NEIGHBOUR), &piece.to(BACKEND));
         }
     });
 }

@@ -204,6 +204,13 @@ impl<'a> Evidence<'a> {
         let peers: BTreeSet<_> = probes.iter().filter_map(other_end).collect();
         let example = probes.iter().find(|probe| probe.from != node).unwrap_or(&probes[0]);
         let Problem { reason, message, fix } = example.problem();
+        // The node's own advice knows its firewall.
+        let own = probes
+            .iter()
+            .filter(|probe| probe.from == node)
+            .map(Probe::problem)
+            .find(|it| it.reason == reason);
+        let fix = own.map_or(fix, |own| own.fix);
         let (name, names) = (&self.nodes[node].name, self.names(&peers));
         let mut message = format!(
             "probes fail between {name} and {names}; {} reports: {message}",

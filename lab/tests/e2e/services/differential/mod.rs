@@ -1,6 +1,6 @@
 //! The same random Services in a kube-proxy cluster and a Bootlace cluster must look the same to clients.
 //!
-//! `BOOTLACE_SEED` chooses other Services. Every exception is in [`intended`], and in docs/services.md.
+//! `BOOTLACE_SEED` chooses other Services and other shapes of host. Every exception is in [`intended`], and in docs/services.md.
 
 mod cases;
 
@@ -12,7 +12,8 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use bootlace_lab::Transport::{Tcp, Udp};
-use bootlace_lab::{Families, Family, Lab, Pod, ProxyMode, Spec, Transport};
+use bootlace_lab::{Families, Family, Lab, Pod, ProxyMode, Shape, Spec, Transport};
+use clap::ValueEnum;
 use fastrand::Rng;
 use serde_json::json;
 
@@ -28,8 +29,19 @@ const ROUNDS: u8 = 2;
 
 #[test]
 fn random_services_behave_as_under_kube_proxy() -> Result<()> {
-    let seed = env::var("BOOTLACE_SEED").map_or(Ok(1), |seed| seed.parse()).context("BOOTLACE_SEED")?;
-    let spec = Spec { families: Families::Dual, ..Spec::default() };
+    compare_on_shapes(seed()?)
+}
+
+pub fn seed() -> Result<u64> {
+    env::var("BOOTLACE_SEED").map_or(Ok(1), |seed| seed.parse()).context("BOOTLACE_SEED")
+}
+
+/// Each odd seed has the shapes that the one before lacks.
+pub fn compare_on_shapes(seed: u64) -> Result<()> {
+    let mut coins = Rng::with_seed(seed / 2);
+    let shapes = Shape::value_variants().iter().copied().filter(|_| coins.bool() == seed.is_multiple_of(2));
+    let spec = Spec { families: Families::Dual, shapes: shapes.collect(), ..Spec::default() };
+    eprintln!("Seed {seed} has the shapes {:?}", spec.shapes);
     own_cluster(spec.clone(), |lab| {
         let reference =
             Lab::boot(Spec { reference_cni: true, kube_proxy: Some(ProxyMode::Nftables), ..spec })?;
@@ -47,7 +59,6 @@ fn random_services_behave_as_under_kube_proxy() -> Result<()> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Caller {
     Pod,
-    PerPacket,
     Host,
     Outside,
 }
@@ -97,17 +108,15 @@ fn intended(probe: &Probe, theirs: Outcome) -> Outcome {
 
 /// The source that a backend sees where Bootlace has no need of kube-proxy's masquerade.
 fn source_kept(probe: &Probe, backend: &str) -> Option<Source> {
-    let Probe { caller, transport, target, case, .. } = *probe;
+    let Probe { caller, target, .. } = *probe;
     let entry = if target == Target::NodePort(2) { 2 } else { 1 };
     let is_on_entry = [["caller", "near"], ["far", "far-host"]][entry - 1].contains(&backend);
-    let is_restricted = target == Target::LoadBalancer && case.spec["loadBalancerSourceRanges"] != json!([]);
-    let at_connect = caller == Caller::Pod && transport == Tcp && !is_restricted;
     match caller {
         Caller::Outside => is_on_entry.then_some(Source::Client),
         _ if entry == 2 => is_on_entry.then_some(Source::Node(1)),
         Caller::Host => None,
         _ if backend == "far-host" => None,
-        _ if backend != "caller" || at_connect => Some(Source::Client),
+        _ if backend != "caller" => Some(Source::Client),
         _ if target == Target::NodePort(1) => Some(Source::Node(1)),
         _ => Some(Source::Dialled),
     }
@@ -121,7 +130,7 @@ fn compare(cases: &[Case], theirs: &Side, ours: &Side) -> Result<()> {
         cases.iter().flat_map(|case| case.targets().into_iter().map(move |it| (case, it)))
     {
         let inside = matches!(target, Target::ClusterIp | Target::UndefinedPort);
-        let callers = [Caller::Pod, Caller::PerPacket, Caller::Host, Caller::Outside];
+        let callers = [Caller::Pod, Caller::Host, Caller::Outside];
         for caller in callers.into_iter().filter(|&caller| !inside || caller != Caller::Outside) {
             probes.extend([Tcp, Udp].map(|transport| Probe { caller, transport, target, address, case }));
         }
@@ -188,7 +197,8 @@ impl<'a> Side<'a> {
     }
 
     fn observe(&self, probe: &Probe, tries: u32, timeout: Duration) -> BTreeSet<Outcome> {
-        let net = self.cluster.everyone()[probe.caller as usize].net.with_timeout(timeout);
+        let Cluster { pod, host, outside, .. } = &self.cluster;
+        let net = [pod, host, outside][probe.caller as usize].net.with_timeout(timeout);
         let is_kube_proxys_udp = self.cluster.lab.spec.kube_proxy.is_some() && probe.transport == Udp;
         let mut outcomes = BTreeSet::new();
         for _ in 0..tries {
