@@ -63,9 +63,28 @@ ipam:
   ipv6MaskSize: 64
 
 loadBalancer:
-  # Free addresses of the nodes' network for LoadBalancer Services: CIDRs, single addresses or
-  # FIRST-LAST, such as [192.0.2.100-192.0.2.119, "2001:db8::100/120"].
+  # Free addresses for LoadBalancer Services: CIDRs, single addresses or FIRST-LAST, such as
+  # [192.0.2.100-192.0.2.119, "2001:db8::100/120"]. An entry may also be {name, addresses, announce, autoAssign,
+  # serviceSelector, namespaceSelector, nodeSelector, interfaces}, where announce is l2, bgp or both.
   pools: []
+  # Further values of loadBalancerClass to serve, such as [kube-vip.io/kube-vip-class].
+  classes: []
+  # How an outside client's backend is picked: random, or maglev for the same pick on every node.
+  algorithm: random
+  # snat; dsr, with which a backend on another node sees the client's address and replies directly; or hybrid,
+  # which is dsr for TCP alone.
+  mode: snat
+
+bgp:
+  # The nodes' own AS number.
+  localASN: 0
+  # The routers, such as [{address: 192.0.2.1, asn: 65000}]. An entry may also have nodeSelector, port,
+  # passwordSecret, ebgpMultihop, holdTime and bfd.
+  peers: []
+  # Also announce each node's pod CIDRs.
+  advertisePodCIDR: false
+  # For all routes, such as ["65000:100", "4200000000:1:2", no-export].
+  communities: []
 
 vip:
   # An address for the API server that one healthy control-plane node holds. If a control-plane node's own
@@ -79,6 +98,10 @@ vip:
   peers: []
   # Where each control-plane node's API server listens, for the health check.
   apiServerPort: 6443
+  # Spread new connections over the healthy API servers.
+  balance: false
+  # l2, or bgp for every healthy control-plane node to announce it to bgp.peers.
+  announce: l2
 
 # Report what NetworkPolicies would deny, as flows and in a metric, and let it through.
 policyAuditMode: false

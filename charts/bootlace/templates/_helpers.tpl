@@ -11,7 +11,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* The values that agents follow without a restart. The keys are those of LIVE_KEYS in the model crate. */}}
 {{- define "bootlace.liveValues" -}}
-{{- $live := pick .Values "MTU" "autoDirectNodeRoutes" "enableIPv4Masquerade" "enableIPv6Masquerade" "externalIPs" "ipam" "ipv4NativeRoutingCIDR" "ipv6NativeRoutingCIDR" "loadBalancer" "logLevel" "policyAuditMode" "serviceCIDR" "socketLB" }}
+{{- $live := pick .Values "MTU" "autoDirectNodeRoutes" "bgp" "enableIPv4Masquerade" "enableIPv6Masquerade" "externalIPs" "ipam" "ipv4NativeRoutingCIDR" "ipv6NativeRoutingCIDR" "loadBalancer" "logLevel" "policyAuditMode" "serviceCIDR" "socketLB" }}
 {{- set $live "vip" (pick (.Values.vip | default dict) "address") | toJson }}
 {{- end }}
 
@@ -23,6 +23,39 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $_ := unset $values . }}
 {{- end }}
 {{- set $values "settingsConfigMap" "bootlace-settings" | toJson }}
+{{- end }}
+
+{{/* The Secrets of bgp.peers, one to a line. */}}
+{{- define "bootlace.bgpSecrets" -}}
+{{- $names := list }}
+{{- range (.Values.bgp | default dict).peers }}{{ $names = append $names .passwordSecret }}{{ end }}
+{{- compact $names | uniq | sortAlpha | join "\n" }}
+{{- end }}
+
+{{- define "bootlace.bgpSecretMounts" -}}
+{{- range $number, $name := include "bootlace.bgpSecrets" . | splitList "\n" | compact }}
+- {name: bgp-{{ $number }}, mountPath: /etc/bootlace/bgp/{{ $name }}, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{/* A missing Secret keeps one session down, and not the pod. */}}
+{{- define "bootlace.bgpSecretVolumes" -}}
+{{- range $number, $name := include "bootlace.bgpSecrets" . | splitList "\n" | compact }}
+- {name: bgp-{{ $number }}, secret: {secretName: {{ quote $name }}, optional: true, defaultMode: 256}}
+{{- end }}
+{{- end }}
+
+{{/* The VIP's flags for those of bgp.peers that are of its family. */}}
+{{- define "bootlace.vipRouters" -}}
+{{- range (.Values.bgp | default dict).peers }}
+{{- if eq (contains ":" .address) (contains ":" $.Values.vip.address) }}
+- "--bgp-peer={{ .address }},asn={{ int64 .asn }}
+{{- with .port }},port={{ . }}{{ end }}
+{{- with .holdTime }},hold-time={{ . }}{{ end }}
+{{- with .ebgpMultihop }},multihop={{ ternary 255 . (kindIs "bool" .) }}{{ end }}
+{{- with .passwordSecret }},password-file=/etc/bootlace/bgp/{{ . }}/password{{ end }}"
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{/* An address with all its digits, so that two of one family compare as strings. */}}
@@ -57,7 +90,22 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if and .Values.hubble.metrics.serviceMonitor.enabled (not (and .Values.hubble.enabled .Values.hubble.metrics.enabled)) }}
 {{- fail "hubble.metrics.serviceMonitor has no metrics to scrape; keep hubble.enabled on, and list some in hubble.metrics.enabled" }}
 {{- end }}
+{{- $bgp := .Values.bgp | default dict }}
+{{- if and $bgp.peers (not $bgp.localASN) }}
+{{- fail "bgp.peers needs bgp.localASN; set it to the nodes' own AS number" }}
+{{- end }}
+{{- if and .Values.vip.address (eq (.Values.vip.announce | default "l2") "bgp") (not (include "bootlace.vipRouters" .)) }}
+{{- fail "vip.announce is bgp; give bgp.peers a router of the VIP's address family" }}
+{{- end }}
+{{- $spans := list }}
 {{- range .Values.loadBalancer.pools }}
+{{- $pool := ternary . (dict "addresses" .) (kindIs "map" .) }}
+{{- $spans = concat $spans (ternary $pool.addresses (list $pool.addresses) (kindIs "slice" $pool.addresses)) }}
+{{- if and (ne ($pool.announce | default "l2") "l2") (not $bgp.peers) }}
+{{- fail "loadBalancer.pools has a pool to announce by BGP; set bgp.localASN and bgp.peers" }}
+{{- end }}
+{{- end }}
+{{- range $spans }}
 {{- $ends := splitList "-" (nospace .) }}
 {{- $isMixed := and (contains ":" .) (contains "." .) }}
 {{- if and (not $isMixed) (gt (include "bootlace.paddedAddress" (first $ends)) (include "bootlace.paddedAddress" (last $ends))) }}

@@ -62,7 +62,7 @@ spec:
           variables.isPod && k == 'bootlace.io/report'
           || variables.isNodeStatus
             && k in ['bootlace.io/underlay', 'bootlace.io/pod-blocks', 'bootlace.io/wireguard-key',
-              'bootlace.io/wireguard-port', 'bootlace.io/wireguard-optional'])
+              'bootlace.io/wireguard-port', 'bootlace.io/wireguard-optional', 'bootlace.io/pool-links'])
     - message: A Bootlace agent may change nothing in a spec but a Node's podCIDRs.
       reason: Forbidden
       expression: variables.changedSpec.all(k, variables.isNodeSpec && k in ['podCIDR', 'podCIDRs'])

@@ -76,6 +76,8 @@ spec:
           volumeMounts:
             # For local commands under `kubectl exec`. The agent itself enters the host's mount namespace.
             - {name: run, mountPath: /run/bootlace}
+            {{- include "bootlace.bgpSecretMounts" . | indent 12 }}
       volumes:
         - name: run
           hostPath: {path: /run/bootlace, type: DirectoryOrCreate}
+        {{- include "bootlace.bgpSecretVolumes" . | indent 8 }}

@@ -1,5 +1,6 @@
 {{- with .Values.vip }}
 {{- if .address -}}
+{{- $byBgp := eq (.announce | default "l2") "bgp" -}}
 # Apart from the agent, so that neither one's restart or failure touches the other.
 apiVersion: apps/v1
 kind: DaemonSet
@@ -57,6 +58,13 @@ spec:
             {{- range .peers }}
             - {{ print "--peer=" . | quote }}
             {{- end }}
+            {{- if .balance }}
+            - --balance
+            {{- end }}
+            {{- if $byBgp }}
+            - "--bgp-asn={{ int64 $.Values.bgp.localASN }}"
+            {{- include "bootlace.vipRouters" $ | indent 12 }}
+            {{- end }}
             - "--health=https://127.0.0.1:{{ int .apiServerPort }}/readyz?exclude=etcd&exclude=etcd-readiness"
           resources:
             requests: {cpu: 100m, memory: 32Mi}
@@ -73,8 +81,10 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: reports, mountPath: /run/bootlace/vip}
+            {{- if $byBgp }}{{ include "bootlace.bgpSecretMounts" $ | indent 12 }}{{ end }}
       volumes:
         - name: reports
           hostPath: {path: /run/bootlace/vip, type: DirectoryOrCreate}
+        {{- if $byBgp }}{{ include "bootlace.bgpSecretVolumes" $ | indent 8 }}{{ end }}
 {{- end }}
 {{- end }}

@@ -8,6 +8,7 @@ use bootlace_datapath::net::{Network, sysctl};
 use bootlace_datapath::nft::{Nftables, iptables_legacy};
 use bootlace_model::host::{HOST_DEVICE, Host, VXLAN_DEVICE, WIREGUARD_DEVICE};
 use bootlace_model::settings::Cni;
+use bootlace_vip::relay;
 use bootlace_vip::report::{self, Process};
 
 use crate::install;
@@ -27,7 +28,7 @@ pub fn run(cni: &Cni) -> anyhow::Result<Vec<(&'static str, anyhow::Result<()>)>>
     let mut steps = vec![
         ("CNI config", install::remove_config(cni)),
         ("routes", host.own_routes.keys().try_for_each(|to| network.remove_route(*to))),
-        ("multicast groups", network.ensure_solicitation_groups(&host, &[])),
+        ("multicast groups", network.ensure_solicitation_groups(&host, &Default::default())),
         ("devices", own.try_for_each(|device| network.delete_device(&device.name))),
         ("BPF programs and maps", detach_all(Path::new(PIN_ROOT), &devices).map_err(Into::into)),
         (
@@ -60,6 +61,7 @@ fn remove_state() -> anyhow::Result<()> {
     if report::read(reports).iter().flatten().all(|reading| reading.process == Process::Gone) {
         return files::remove(Path::new(RUN_DIR));
     }
+    files::remove(&reports.join(relay::FILE))?;
     files::entries(Path::new(RUN_DIR))
         .filter(|path| path != reports)
         .try_for_each(|path| files::remove(&path))

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use bootlace_datapath::bpf::{Maps, Usage};
 use bootlace_datapath::layout::TALLY_AUDITED;
+use bootlace_model::net::Family;
+use bootlace_model::node::NodeState;
 use bootlace_model::reason::Reason;
 use prometheus_client::metrics::histogram::Histogram;
 
@@ -22,10 +24,25 @@ pub struct Figures {
     pub problems: BTreeMap<Reason, u32>,
     /// Those that pods hold.
     pub addresses: Vec<IpAddr>,
+    /// The LoadBalancer addresses that this node answers ARP or NDP for.
+    pub announced: Vec<IpAddr>,
+    /// By name and family: how many addresses Services have, and how many there are.
+    pub pools: BTreeMap<(Box<str>, Family), (u32, f64)>,
     pub programming: Programming,
 }
 
 impl Figures {
+    pub fn count_pools(&mut self, node: &NodeState) {
+        let pools = &node.settings.load_balancer.pools;
+        self.pools.clear();
+        for (pool, span) in pools.iter().flat_map(|pool| pool.addresses.iter().map(move |span| (pool, span)))
+        {
+            let (used, capacity) = self.pools.entry((pool.name.clone(), Family::of(span.first))).or_default();
+            *used += node.services.balanced.range(span.first..=span.last).count() as u32;
+            *capacity += span.size();
+        }
+    }
+
     pub fn read_counters(&mut self, maps: &Maps) {
         self.drops = maps.drop_counts();
         self.audited = maps.tallies.get(&TALLY_AUDITED).unwrap_or(0);

@@ -12,11 +12,13 @@ use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const BGP_SECRETS: &str = "/etc/bootlace/bgp";
 const NEEDS: &str = "the agent's pod needs hostPID and a privileged container, as the chart gives it";
 
 /// Proof of the move, and what is kept from the container.
 pub struct HostNamespace {
     service_account: File,
+    bgp_secrets: Option<File>,
 }
 
 impl HostNamespace {
@@ -33,14 +35,24 @@ impl HostNamespace {
             format!("{SERVICE_ACCOUNT} cannot be opened; the agent runs in a pod of the chart")
         })?;
         ensure!(std::process::id() != 1, "{NEEDS}");
+        let bgp_secrets = File::open(BGP_SECRETS).ok();
         let mounts = File::open("/proc/1/ns/mnt").context(NEEDS)?;
         unshare(CloneFlags::CLONE_FS)?;
         setns(mounts, CloneFlags::CLONE_NEWNS).context(NEEDS)?;
-        Ok(Self { service_account })
+        Ok(Self { service_account, bgp_secrets })
     }
 
     /// Leads into the container's volume, so a rotated token shows there.
     pub(crate) fn service_account_dir(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.service_account.as_raw_fd()).into()
+        path_of(&self.service_account)
     }
+
+    /// Likewise. It does not exist if the pod mounts none.
+    pub(crate) fn bgp_secrets_dir(&self) -> PathBuf {
+        self.bgp_secrets.as_ref().map_or(BGP_SECRETS.into(), path_of)
+    }
+}
+
+fn path_of(directory: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", directory.as_raw_fd()).into()
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use bootlace_cluster::{Api, ApiOptions, Freshness};
@@ -13,7 +14,9 @@ use bootlace_model::host::Host;
 use bootlace_model::node::{Event, NodeState};
 use bootlace_model::settings::{Current, Settings};
 use tokio::runtime::Builder;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::time::sleep;
 
 use crate::control::{self, Engine};
 use crate::controllers::{self, CniConfig, Early, Kernel, RunDir, WireGuard};
@@ -25,7 +28,11 @@ use crate::store::{RUN_DIR, STATE_DIR};
 use crate::workers::{self, Workers};
 use crate::{Identity, observer, serve, settings};
 
-/// Returns only if the agent cannot go on. Ending it at any instant is safe.
+/// systemd makes this file when it begins to shut down.
+const SHUTTING_DOWN: &str = "/run/nologin";
+const HAND_OVER_TIME: Duration = Duration::from_millis(1500);
+
+/// Returns on SIGTERM, or if the agent cannot go on. Ending it at any instant is safe.
 pub async fn run(namespace: HostNamespace, identity: Identity, json: &str) -> anyhow::Result<()> {
     let (new_listeners, listeners) = mpsc::unbounded_channel();
     let run_dir = RunDir::lock(new_listeners)?;
@@ -54,8 +61,9 @@ pub async fn run(namespace: HostNamespace, identity: Identity, json: &str) -> an
     // Last, so that flows go without if they were given the port of the health checks.
     let flows = observer::start(&identity.node.name, &settings.hubble, api.clone())?;
     shared.relay(flows.warnings, |warnings| Event::Problems("observer", warnings));
-    let workers = Workers::new(&shared, api, flows.batches);
+    let workers = Workers::new(&shared, api, flows.batches, namespace.bgp_secrets_dir());
 
+    let stop = wait_for_stop(shared.clone());
     let control = move || {
         let (early, kernel) = open_kernel(&settings, &mut network);
         let mut engine = Engine::new(network, sources, controllers::of_files(run_dir, store), early, workers);
@@ -63,7 +71,20 @@ pub async fn run(namespace: HostNamespace, identity: Identity, json: &str) -> an
         // A runtime of its own, so that the loop's blocking calls hold up no task.
         Builder::new_current_thread().enable_all().build()?.block_on(control::run(engine, shared, inbox))
     };
-    tokio::task::spawn_blocking(control).await.map_err(|error| anyhow!("the control loop failed: {error}"))?
+    tokio::select! {
+        ended = tokio::task::spawn_blocking(control) => ended.map_err(|error| anyhow!("the control loop failed: {error}"))?,
+        stopped = stop => stopped,
+    }
+}
+
+/// An agent that is only replaced hands nothing over, since the node goes on serving.
+async fn wait_for_stop(shared: Arc<Shared>) -> anyhow::Result<()> {
+    signal(SignalKind::terminate())?.recv().await;
+    if Path::new(SHUTTING_DOWN).exists() {
+        tracing::info!("the machine is shutting down, so its LoadBalancer addresses go to other nodes");
+        tokio::join!(shared.tell(Event::Stopping), sleep(HAND_OVER_TIME));
+    }
+    Ok(())
 }
 
 /// With the pods that an earlier run has connected.

@@ -106,7 +106,7 @@ const KUBE_VIP: &[(&str, Fate)] = &[
     ("cp_enable", Needless("the VIP is on whenever it has an address")),
     ("cp_namespace", Needless(NO_LEASE)),
     ("port", Becomes("vip.apiServerPort", number)),
-    ("vip_arp", Needless("the VIP is always announced by ARP or NDP")),
+    ("vip_arp", Needless("the VIP is announced by ARP or NDP unless `vip.announce` is bgp")),
     ("vip_leaderelection", Needless(NO_LEASE)),
     ("vip_leasename", Needless(NO_LEASE)),
     ("vip_leaseduration", Needless(NO_LEASE)),

@@ -34,5 +34,7 @@ pub const KEY_ANNOTATION: &str = "bootlace.io/wireguard-key";
 pub const WIREGUARD_PORT_ANNOTATION: &str = "bootlace.io/wireguard-port";
 /// On a Node that has a key only for the peers that have encryption on.
 pub const WIREGUARD_OPTIONAL_ANNOTATION: &str = "bootlace.io/wireguard-optional";
+/// On a Node: its subnets that hold addresses of `loadBalancer.pools`, separated by commas.
+pub const POOL_LINKS_ANNOTATION: &str = "bootlace.io/pool-links";
 /// On an agent's Pod: its report, as JSON.
 pub const REPORT_ANNOTATION: &str = "bootlace.io/report";

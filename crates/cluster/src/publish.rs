@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::api::Api;
 use crate::link::Request;
 use crate::{
-    KEY_ANNOTATION, POD_CIDRS_ANNOTATION, REPORT_ANNOTATION, UNDERLAY_ANNOTATION,
+    KEY_ANNOTATION, POD_CIDRS_ANNOTATION, POOL_LINKS_ANNOTATION, REPORT_ANNOTATION, UNDERLAY_ANNOTATION,
     WIREGUARD_OPTIONAL_ANNOTATION, WIREGUARD_PORT_ANNOTATION,
 };
 
@@ -21,6 +21,7 @@ impl Api {
         let annotations = json!({
             UNDERLAY_ANNOTATION: joined(&claim.underlay),
             POD_CIDRS_ANNOTATION: joined(&claim.pod_cidrs),
+            POOL_LINKS_ANNOTATION: joined(&claim.pool_links),
             KEY_ANNOTATION: claim.key,
             WIREGUARD_PORT_ANNOTATION: claim.wireguard_port.map(|port| port.to_string()),
             WIREGUARD_OPTIONAL_ANNOTATION: claim.wireguard_is_optional.then_some("true"),

@@ -74,6 +74,18 @@ INLINE bool same_tuple(const struct tuple *a, const struct tuple *b) {
            a->source_port == b->source_port && a->destination_port == b->destination_port;
 }
 
+// The finalizer of MurmurHash3.
+INLINE __u32 mix(__u32 hash) {
+    hash = (hash ^ hash >> 16) * 0x85ebca6bu;
+    hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
+    return hash ^ hash >> 16;
+}
+
+// Maglev relies on this being the same on every node and in every release.
+INLINE __u32 hash_address(const struct address *a, __u32 seed) {
+    return mix(mix(mix(mix(seed ^ a->words[0]) ^ a->words[1]) ^ a->words[2]) ^ a->words[3]);
+}
+
 INLINE bool has_ports(__u8 protocol) {
     return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;
 }

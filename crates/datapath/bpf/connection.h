@@ -4,6 +4,7 @@
 #pragma once
 
 #include "conntrack_state.h"
+#include "dsr.h"
 #include "load_balance.h"
 #include "policy.h"
 
@@ -15,6 +16,8 @@ INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const stru
     if (!ct)
         return false;
     p->ct = *ct;
+    if ((p->came_by_dsr || ct->ext_flags & CT_EXT_DSR) && !dsr_entry_is_usable(now))
+        return false;
 
     const __u32 generation = node->generation;
     if (ct->generation != generation) {

@@ -25,13 +25,18 @@ INLINE bool uses_stack(const struct ct_entry *ct) {
     return ct->flags & (CT_VIA_STACK | CT_FROM_STACK);
 }
 
+// With DSR this node cannot tell a spoofed handshake from a real one. So the entry stays in the overflow map,
+// and if it is evicted, Maglev finds the backend again.
+INLINE bool has_quota(const struct ct_entry *ct) {
+    return !(ct->ext_flags & CT_EXT_DSR);
+}
+
 // The entry for the opposite direction of `ct`, whose own key is `key`.
-INLINE struct ct_entry reverse_entry(const struct tuple *key, const struct ct_entry *ct) {
-    struct ct_entry reverse = *ct;
-    reverse.translated = reversed(key);
-    reverse.flags ^= CT_REPLY;
-    reverse.state = CT_STATE_OPEN;
-    return reverse;
+INLINE void fill_reverse_entry(struct ct_entry *reverse, const struct tuple *key, const struct ct_entry *ct) {
+    *reverse = *ct;
+    reverse->translated = reversed(key);
+    reverse->flags ^= CT_REPLY;
+    reverse->state = CT_STATE_OPEN;
 }
 
 // The live entry that `p` belongs to, as a pointer into the map.
@@ -79,7 +84,8 @@ __noinline int ct_try_insert_reply(void) {
     const struct packet *p = find_packet();
     if (!p)
         return false;
-    const struct ct_entry reply = reverse_entry(&p->tuple, &p->ct);
+    struct ct_entry reply;
+    fill_reverse_entry(&reply, &p->tuple, &p->ct);
     const struct tuple key = reversed(&p->ct.translated);
     if (ct_store(&key, &reply, BPF_NOEXIST))
         return true;
@@ -115,9 +121,9 @@ __noinline int ct_create(void) {
         return DROP_MALFORMED;
     struct ct_entry *ct = &p->ct;
     ct->account = account_of(&p->tuple.source);
-    if (is_syn(p) && !within_quota(ct->account, POOL_CONNECTIONS, SHARE_CLIENT))
+    if (has_quota(ct) && is_syn(p) && !within_quota(ct->account, POOL_CONNECTIONS, SHARE_CLIENT))
         return DROP_CONNECTION_LIMIT;
-    if (within_quota(ct->account, POOL_SHORT_LIVED, SHARE_SHORT_LIVED))
+    if (has_quota(ct) && within_quota(ct->account, POOL_SHORT_LIVED, SHARE_SHORT_LIVED))
         ct->pool = POOL_SHORT_LIVED;
     if (!ct_insert_reply(p, node))
         return DROP_NO_FREE_PORT;

@@ -10,18 +10,12 @@
 // A SYN-ACK may carry data, with TCP Fast Open.
 #define MAX_SYN_ACK_DATA 0x10000
 
-INLINE __u32 load_tcp_word(struct __sk_buff *skb, const struct packet *p, __u32 offset) {
-    __be32 number = 0;
-    bpf_skb_load_bytes(skb, p->ip.payload_offset + offset, &number, sizeof number);
-    return bpf_ntohl(number);
-}
-
 // Checks the ACK number, which a spoofed client cannot know. Otherwise it could hold an entry for days.
 INLINE bool completes_handshake(struct __sk_buff *skb, const struct packet *p,
                                 const struct ct_entry *reverse) {
     if (p->tcp_flags & (TCP_SYN | TCP_RST))
         return false;
-    if (p->ct.flags & CT_REPLY)
+    if (p->ct.flags & CT_REPLY || p->ct.ext_flags & CT_EXT_DSR)
         return true;
     return p->tuple.protocol == IPPROTO_TCP && reverse->syn_ack_sequence &&
            load_tcp_word(skb, p, TCP_ACK_OFFSET) - reverse->syn_ack_sequence <= MAX_SYN_ACK_DATA;
@@ -46,7 +40,7 @@ INLINE void change_pool(const struct packet *p, struct ct_entry *ct, const struc
                         struct ct_entry *reverse) {
     const enum pool from = ct->pool;
     enum pool to = ct->timeout > CT_TIMEOUT_DATAGRAM ? POOL_CONNECTIONS : POOL_SHORT_LIVED;
-    if (to == from)
+    if (to == from || !has_quota(ct))
         return;
     const __u16 account = ct->account ?: account_of(client_of(p));
     if (!within_quota(account, to, ct->timeout < CT_TIMEOUT_DATAGRAM ? SHARE_SHORT_LIVED : SHARE_CLIENT)) {
@@ -64,14 +58,18 @@ INLINE void change_pool(const struct packet *p, struct ct_entry *ct, const struc
     }
 }
 
+// The stack has no room for it.
+SCRATCH(evicted_scratch, struct ct_entry);
+
 // The overflow map may have evicted one direction alone.
 INLINE struct ct_entry *ct_ensure_reverse(const struct packet *p, const struct ct_entry *ct,
                                           const struct tuple *reverse_key) {
     struct ct_entry *reverse = ct_lookup(reverse_key);
-    if (reverse)
+    struct ct_entry *evicted = reverse ? NULL : lookup_singleton(&evicted_scratch);
+    if (!evicted)
         return reverse;
-    const struct ct_entry evicted = reverse_entry(&p->tuple, ct);
-    ct_store(reverse_key, &evicted, BPF_NOEXIST);
+    fill_reverse_entry(evicted, &p->tuple, ct);
+    ct_store(reverse_key, evicted, BPF_NOEXIST);
     return ct_lookup(reverse_key);
 }
 
@@ -105,7 +103,7 @@ __noinline int ct_update(struct __sk_buff *skb, __u32 now) {
         ct->ext_flags |= CT_EXT_ESTABLISHED;
     if (p->from_tunnel)
         ct->ext_flags |= CT_EXT_TUNNELLED;
-    if (fin && reverse->state >= CT_STATE_HALF_CLOSED) {
+    if (fin && (reverse->state >= CT_STATE_HALF_CLOSED || ct->ext_flags & CT_EXT_DSR)) {
         report_end(skb, ct);
         ct->state = reverse->state = CT_STATE_CLOSED;
     } else if (fin) {

@@ -85,7 +85,7 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
     const bool can_create = can_create_ct(p);
     if (can_create && hook == TO_UPLINK && !has_seen_mark(skb)) {
         const struct address host = {};
-        const enum drop_reason reason = load_balance(skb, p, SCOPE_INSIDE, &host);
+        const enum drop_reason reason = load_balance(skb, p, SCOPE_INSIDE, &host, false);
         const bool may_be_foreign =
             ct->flags & CT_SERVICE && p->from_host && skb->ifindex != LOOPBACK_IFINDEX;
         if (may_be_foreign && !verify_sender(skb, p, node)) {
@@ -175,6 +175,11 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
         if (rewrite(skb, p, &ct->translated))
             return drop(skb, DROP_REWRITE_FAILED);
         p->tuple = ct->translated;
+    }
+    // An ICMP error about an oversized request. The stack routed it by the DSR address.
+    if (reply && ct->ext_flags & CT_EXT_DSR) {
+        set_mark(skb, MARK_SEEN);
+        return inject_into_host(skb, p, node);
     }
     if (hook != TO_POD && (is_own_gateway(node, &p->tuple.source) || find_pod(&p->sender))) {
         const int verdict = egress_to_peer(skb, hook, now);

@@ -6,6 +6,9 @@
 #include "next_hop.h"
 #include "rewrite.h"
 
+// In `tc_index`, which unlike the mark nobody else has set by then.
+#define SECOND_PASS 0x1ace
+
 #define TUNNEL_VNI 1
 #define TUNNEL_TTL 64
 // The part of `struct bpf_tunnel_key` that every supported kernel knows.
@@ -24,7 +27,7 @@ INLINE bool has_seen_mark(const struct __sk_buff *skb) {
 // fast. Otherwise it is dropped, so that a load balancer can send the retry to another node.
 INLINE int drop_or_reject(struct __sk_buff *skb, enum drop_reason reason) {
     const int verdict = drop(skb, reason);
-    if (reason != DROP_NO_BACKEND && reason != DROP_UNDEFINED_PORT)
+    if (reason != DROP_NO_BACKEND && reason != DROP_UNDEFINED_PORT && reason != DROP_NO_CONNECTION)
         return verdict;
     set_mark(skb, MARK_REJECT);
     return PASS;
@@ -58,6 +61,27 @@ INLINE int inject_into_host(struct __sk_buff *skb, const struct packet *p, const
     if (set_gateway_mac(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
     return bpf_redirect(node->host_ifindex, BPF_F_INGRESS);
+}
+
+// Sends a copy of the packet to the back of its device's receive queue.
+INLINE long requeue(struct __sk_buff *skb) {
+    return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
+}
+
+// Likewise, so that the packet itself can be turned into another. `is_second_pass` tells the copy.
+INLINE long requeue_for_second_pass(struct __sk_buff *skb) {
+    skb->tc_index = SECOND_PASS;
+    const long error = requeue(skb);
+    skb->tc_index = 0;
+    return error;
+}
+
+// True only once.
+INLINE bool is_second_pass(struct __sk_buff *skb) {
+    if (skb->tc_index != SECOND_PASS)
+        return false;
+    skb->tc_index = 0;
+    return true;
 }
 
 INLINE long set_tunnel_peer(struct __sk_buff *skb, const struct address *peer) {
@@ -94,6 +118,8 @@ INLINE int redirect_to_next_hop(struct __sk_buff *skb, struct packet *p, struct 
     set_mark(skb, MARK_SEEN);
     if (hop->kind == HOP_POD)
         return bpf_redirect(hop->pod.ifindex, 0);
+    if (!p->ip.offset && set_gateway_mac(skb, p))
+        return drop(skb, DROP_REWRITE_FAILED);
     if (hop->kind == HOP_TUNNEL)
         return bpf_redirect(hop->ifindex, 0);
     // Unlike using the MAC address from the FIB lookup, this keeps the neighbour entry fresh.

@@ -3,7 +3,7 @@
 // one that overtakes the first is held until that has passed.
 #pragma once
 
-#include "rewrite.h"
+#include "forward.h"
 
 // From the IP header on: enough for jumbo frames.
 #define MAX_HELD_SIZE 9216
@@ -70,11 +70,6 @@ __noinline int is_held(__u32 position) {
     return held && same_tuple(&held->datagram, &own->datagram) &&
            held->datagram.protocol == own->datagram.protocol &&
            held->datagram.pad[0] == own->datagram.pad[0] && (__s32)(own->held_at - held->held_at) < HOLD_TIME;
-}
-
-// Sends a copy of the packet to the back of its device's receive queue.
-INLINE long requeue(struct __sk_buff *skb) {
-    return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
 }
 
 // Overwrites the packet with a held fragment, and requeues that.

@@ -10,7 +10,9 @@
 
 #include "antispoof.h"
 #include "bandwidth.h"
+#include "bfd.h"
 #include "egress.h"
+#include "health_check.h"
 #include "ingress.h"
 #include "l2_responder.h"
 #include "socket_lb.h"
@@ -106,6 +108,11 @@ INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header, bool is_brid
         return PASS;
     if (would_lower_tunnel_mtu(skb, p, node))
         return drop(skb, DROP_TUNNEL_MTU);
+    const int verdict = may_be_bfd(p)            ? answer_bfd(skb)
+                        : may_be_health_check(p) ? answer_health_check(skb)
+                                                 : PASS;
+    if (verdict != PASS)
+        return verdict;
     p->from_bridge = is_bridge;
     return handle_ingress(skb, p, node, FROM_UPLINK);
 }
@@ -136,9 +143,14 @@ INLINE int egress_unless_seen(struct __sk_buff *skb, __u32 link_header) {
     const struct node *node = find_node();
     if (!node || is_seen(skb, node))
         return PASS;
+    if (link_header && skb->protocol == bpf_htons(ETH_P_ARP))
+        return reply_to_arp(skb, ON_UPLINK_EGRESS);
     struct packet *p = parse_packet(skb, link_header);
     if (!p || is_loopback(&p->tuple.destination))
         return PASS;
+    const int verdict = link_header && p->icmp_type ? answer_own_icmp(skb) : PASS;
+    if (verdict != PASS)
+        return verdict;
     return handle_egress(skb, p, node, TO_UPLINK);
 }
 

@@ -50,6 +50,14 @@ INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingr
     if (hook == FROM_POD && kind == RANGE_PEER_PODS)
         return true;
 
+    if (hook == FROM_UPLINK && p->wants_dsr && kind == RANGE_PEER_PODS &&
+        kind_of(&p->sender) == RANGE_OUTSIDE) {
+        ct->translated.source = dsr_address(node, destination);
+        // A stateful firewall on the native path would drop a connection without replies.
+        ct->ext_flags |= CT_EXT_DSR | CT_EXT_TUNNELLED;
+        return true;
+    }
+
     ct->flags |= CT_VIA_STACK;
     if (kind == RANGE_HOST || kind == RANGE_LOCAL_PODS)
         return true;
@@ -69,22 +77,6 @@ INLINE bool reply_tuple_is_taken(const struct packet *p, __u32 now) {
     const struct tuple reply_key = reversed(&p->tuple);
     const struct ct_entry *existing = ct_lookup(&reply_key);
     return existing && existing->flags & CT_REPLY && existing->flags & CT_NAT && !ct_expired(existing, now);
-}
-
-// The opposite case: a direct connection to the host has no conntrack entry, so only a socket lookup shows
-// that the translated tuple is taken.
-__noinline int backend_has_connection(struct __sk_buff *skb) {
-    const struct packet *p = find_packet();
-    if (!p)
-        return false;
-    struct bpf_sock_tuple key;
-    const __u32 size = socket_key(&p->ct.translated, p->ipv6, &key);
-    struct bpf_sock *socket = bpf_skc_lookup_tcp(skb, &key, size, BPF_F_CURRENT_NETNS, 0);
-    if (!socket)
-        return false;
-    const bool is_connected = socket->state != BPF_TCP_LISTEN && socket->state != BPF_TCP_TIME_WAIT;
-    bpf_sk_release(socket);
-    return is_connected;
 }
 
 // If it does, what the other end sends to that port would pass for replies, and reach the client.
@@ -118,35 +110,67 @@ INLINE bool is_load_balanced_already(struct __sk_buff *skb, const struct packet 
     return hook == FROM_TUNNEL || find_pod(&p->tuple.destination);
 }
 
+// Whether a router may have moved the packet's connection here from another node.
+INLINE bool may_have_moved(const struct packet *p, const struct node *node, enum ingress_hook hook) {
+    return hook == FROM_UPLINK && node->serves_dsr && p->tuple.protocol == IPPROTO_TCP && p->data_offset &&
+           !(p->tcp_flags & TCP_SYN);
+}
+
+// The host would forward such a packet back to the router that sent it.
+__noinline int is_for_a_pools_address(void) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return false;
+    const struct frontend_key key = {.address = p->tuple.destination};
+    const struct frontend *frontend = bpf_map_lookup_elem(&frontends, &key);
+    return frontend && frontend->flags & FRONTEND_OUTSIDE_ONLY;
+}
+
+INLINE bool is_stray(const struct packet *p, const struct node *node) {
+    const struct address own = of_family(node->underlay, &p->tuple.destination);
+    return !(p->ct.flags & CT_SERVICE) && !same_address(&p->tuple.destination, &own) &&
+           is_for_a_pools_address();
+}
+
 INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p, const struct node *node,
                                          enum ingress_hook hook) {
     struct ct_entry *ct = &p->ct;
-    const bool can_create = can_create_ct(p);
-    if (can_create && !is_load_balanced_already(skb, p, hook)) {
+    bool can_create = can_create_ct(p);
+    const bool may_resume = may_have_moved(p, node, hook);
+    if (hook != FROM_POD && p->came_by_dsr) {
+        ct->translated.destination = p->dsr_backend.address;
+        ct->translated.destination_port = p->dsr_backend.port;
+        ct->flags |= CT_SERVICE | CT_NAT;
+    } else if ((can_create || may_resume) && !is_load_balanced_already(skb, p, hook)) {
         enum scope scope = hook == FROM_POD ? SCOPE_INSIDE : SCOPE_OUTSIDE;
-        enum drop_reason reason = load_balance(skb, p, scope, &p->tuple.source);
+        enum drop_reason reason = load_balance(skb, p, scope, &p->tuple.source, may_resume);
         if (reason)
             return reason;
+        can_create |= ct->flags & CT_SERVICE;
         // Hairpin: a pod would deliver replies to its own address locally, bypassing the hooks. So the
         // Service address becomes the source.
         if (hook == FROM_POD && ct->flags & CT_SERVICE &&
             same_address(&p->tuple.source, &ct->translated.destination))
             ct->translated.source = p->tuple.destination;
     }
+    if (hook == FROM_UPLINK && is_stray(p, node))
+        return DROP_NO_CONNECTION;
     // The uplink's hook would also drop it, but only after creating an entry with the wrong path.
     if (encrypts && kind_of(&ct->translated.destination) == RANGE_KEYLESS)
         return DROP_NO_KEY;
     if (!plan_forwarding(p, node, hook) && !reply_tuple_is_taken(p, ct->last_seen))
         return DROP_NONE;
+    // The opposite of `reply_tuple_is_taken`.
     const bool is_for_host_backend = ct->flags & CT_SERVICE && uses_stack(ct) && !ct->mark;
     if (hook == FROM_UPLINK && is_for_host_backend && p->tuple.protocol == IPPROTO_TCP &&
-        backend_has_connection(skb))
+        host_has_connection(skb))
         ct->translated.source_port = random_nat_port(node);
     if (can_create && ct->mark == MARK_MASQUERADE && must_move_source_port(skb, p, hook)) {
         ct->translated.source_port = bpf_htons(FIRST_KERNEL_NAT_PORT | bpf_get_prandom_u32());
         ct->flags |= CT_NAT;
     }
-    if (hook == FROM_UPLINK && node->has_policy_routing && ct->flags & CT_SERVICE && replies_would_stray(skb))
+    if (hook == FROM_UPLINK && node->has_policy_routing && ct->flags & CT_SERVICE && !p->came_by_dsr &&
+        !(ct->ext_flags & CT_EXT_DSR) && replies_would_stray(skb))
         ct->ext_flags |= CT_EXT_LAST_HOP;
     if (hook != FROM_POD && is_from_peer_host(p))
         ct->ext_flags |= CT_EXT_FROM_PEER_HOST;
@@ -174,7 +198,8 @@ INLINE int pass_to_stack(struct __sk_buff *skb, const struct packet *p, const st
                          enum ingress_hook hook) {
     bool from_peer = hook == FROM_TUNNEL;
     const struct address *to = &p->tuple.destination;
-    if (hook == FROM_UPLINK && (is_own_gateway(node, to) || (node->tunnel_port && kind_of(to) == RANGE_LOCAL_PODS)))
+    if (hook == FROM_UPLINK &&
+        (is_own_gateway(node, to) || (node->tunnel_port && kind_of(to) == RANGE_LOCAL_PODS)))
         from_peer = kind_of(&p->sender) == RANGE_PEER_PODS;
     return from_peer ? inject_into_host(skb, p, node) : PASS;
 }
@@ -194,12 +219,26 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
     track_fragment(p);
     if (p->ip.fragment != NOT_FRAGMENTED && reorder_fragment(skb, hook, now))
         return TC_ACT_SHOT;
-    if (!match_connection(skb, p, node, hook == FROM_POD ? SCOPE_INSIDE : SCOPE_OUTSIDE, now, &reason)) {
+    if (hook != FROM_POD && may_be_dsr_address(&p->sender)) {
+        const int verdict = receive_dsr(skb, now);
+        if (verdict != PASS)
+            return verdict;
+    }
+    const bool is_new =
+        !match_connection(skb, p, node, hook == FROM_POD ? SCOPE_INSIDE : SCOPE_OUTSIDE, now, &reason);
+    if (is_new) {
         p->ct = ct_default_entry(p, node, now);
         reason = evaluate_ingress(skb, p, node, hook);
     }
+    if (reason == DROP_NO_CONNECTION && is_echo_request(p) && p->ip.fragment == NOT_FRAGMENTED)
+        return answer_echo(skb, 0);
+    // With br_netfilter, the packet has passed PREROUTING without its mark.
+    if (reason && p->from_bridge)
+        return drop_or_reject(skb, reason) == PASS ? inject_into_host(skb, p, node) : TC_ACT_SHOT;
     if (reason)
         return drop_or_reject(skb, reason);
+    if (hook == FROM_UPLINK && ct->ext_flags & CT_EXT_DSR && !(ct->flags & CT_REPLY))
+        return translate_for_dsr(skb, is_new, now) ? drop(skb, DROP_REWRITE_FAILED) : forward_by_dsr(skb);
     if ((hook == FROM_POD || ct->flags & CT_SERVICE) && could_forge_tunnel(p, node, &ct->translated))
         return drop(skb, DROP_TUNNEL_PORT);
 
@@ -208,7 +247,7 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
         report_pod_packet(skb, p, hook != FROM_POD);
     const bool reply = ct->flags & CT_REPLY, rewrites = ct->flags & CT_NAT;
     const bool uses_last_hop = ct->ext_flags & CT_EXT_LAST_HOP;
-    if (hook == FROM_UPLINK && uses_last_hop && !reply)
+    if (hook == FROM_UPLINK && uses_last_hop && !reply && !p->came_by_dsr)
         remember_last_hop(skb);
     if (!hop && reply && !(ct->flags & CT_FROM_STACK))
         return pass_to_stack(skb, p, node, hook);

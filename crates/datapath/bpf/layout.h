@@ -24,9 +24,11 @@ typedef unsigned long long __u64;
 // The kernel's SNAT picks ports from here up and ours stays below, so the two do not collide.
 #define FIRST_KERNEL_NAT_PORT 32768
 
-// Source ports (or echo identifiers) of health probes between gateway IPs. The second forces the tunnel.
+// Source ports (or echo identifiers) of health probes between gateway IPs. The second forces the tunnel, and
+// the third is answered only while the node's agent reaches the API server.
 #define PROBE_PORT        9747
 #define TUNNEL_PROBE_PORT 9748
+#define SYNC_PROBE_PORT   9749
 
 // Bootlace's devices all have the MAC address that repeats this byte.
 #define GATEWAY_MAC_BYTE 0xee
@@ -57,7 +59,11 @@ struct node {
     __u8 paths_vary;
     // The host has rules that choose among routing tables.
     __u8 has_policy_routing;
-    __u8 pad[6];
+    // Some frontend has FRONTEND_DSR.
+    __u8 serves_dsr;
+    __u8 pad;
+    // Keys the SYN cookies of health_check.h.
+    __u32 secret;
 };
 
 #define MAX_NODE_ADDRESSES 8
@@ -127,6 +133,33 @@ struct mac {
     __u8 bytes[6];
 };
 
+// Follows the ARP and NDP messages by which nodes elect an address's holder. NDP takes it for an experimental
+// option, and ARP for padding.
+#define TAG_MAGIC 0xfd011ace
+// In `tag.fitness`: the sender of this request holds the address itself.
+#define TAG_CLAIMS 0x80
+
+struct tag {
+    __u8 fitness;
+    __u8 node[3];
+};
+
+struct announcement {
+    struct mac mac;
+    struct tag tag;
+};
+
+struct bfd_session {
+    __u32 discriminator;
+    // Until when the router has said that it is up, in milliseconds of CLOCK_MONOTONIC. Zero while it is
+    // down.
+    __u32 up_until;
+    __u32 is_multihop;
+};
+
+// A whole HTTP response, padded to this size.
+#define HEALTH_RESPONSE_SIZE 384
+
 enum scope {
     // Clients on this node: its pods and host sockets.
     SCOPE_INSIDE,
@@ -134,7 +167,7 @@ enum scope {
 };
 
 // The unspecified address matches every address of this node, as for a NodePort. Port and protocol 0 match
-// the ports that a ClusterIP does not define.
+// the ports that a ClusterIP does not define, and with FRONTEND_OUTSIDE_ONLY those of a pool's address.
 struct frontend_key {
     struct address address;
     __u16 port;
@@ -155,12 +188,19 @@ struct frontend_key {
 // A ClusterIP that the host has on a device. A socket that is bound to it gets the traffic, as NodeLocal
 // DNSCache expects.
 #define FRONTEND_HELD_BY_HOST 0x20
+// Pods on other nodes reply to outside clients directly. See dsr.h.
+#define FRONTEND_DSR 0x40
+
+// A prime, and the largest table that fits in 32 KiB with its map's overhead.
+#define MAGLEV_SIZE 16319
 
 struct frontend {
     // By scope.
     __u32 backend_count[2];
     __u32 affinity_seconds;
     __u32 flags;
+    // Its key in `maglev_tables`, for outside clients. Zero picks at random.
+    __u64 maglev_table;
 };
 
 struct backend {
@@ -239,6 +279,8 @@ struct tuple {
 #define CT_EXT_PATH_ONLY 0x10
 // Replies leave by the hop that the requests came from. See last_hop.h.
 #define CT_EXT_LAST_HOP 0x20
+// This node forwards it by DSR, and so sees no replies. See dsr.h.
+#define CT_EXT_DSR 0x40
 
 // In seconds. An entry with a longer timeout is an established connection.
 #define CT_TIMEOUT_DATAGRAM 180
@@ -406,6 +448,7 @@ enum drop_reason {
     DROP_CLEARTEXT,
     DROP_CONNECTION_LIMIT,
     DROP_BANDWIDTH,
+    DROP_NO_CONNECTION,
 };
 
 // Leaves room for new drop reasons and tallies, so that adding one does not reset the counters.

@@ -32,13 +32,17 @@ __noinline int host_serves_destination(struct __sk_buff *skb) {
 }
 
 // Picks a backend if a new connection is addressed to a Service. `client` is the key for session affinity.
+// With `may_resume`, the connection may have begun through another node.
 INLINE enum drop_reason load_balance(struct __sk_buff *skb, struct packet *p, enum scope scope,
-                                     const struct address *client) {
-    // A midstream packet would mean nothing to a newly picked backend. It may also be a reply to a host
-    // socket whose port happens to be a NodePort.
+                                     const struct address *client, bool may_resume) {
     const bool starts = p->tuple.protocol == IPPROTO_UDP || is_syn(p);
     struct service service;
-    if (!starts || !find_service_for(&service, p, scope))
+    if (!(starts || may_resume) || !find_service_for(&service, p, scope))
+        return DROP_NONE;
+    // Without DSR, a midstream packet would mean nothing to the backend. It may also be a reply to a host
+    // socket whose port happens to be a NodePort.
+    p->wants_dsr = service.flags & FRONTEND_DSR;
+    if (!starts && (!p->wants_dsr || host_has_connection(skb)))
         return DROP_NONE;
     if (service.flags & FRONTEND_HELD_BY_HOST && host_serves_destination(skb))
         return DROP_NONE;
@@ -50,10 +54,11 @@ INLINE enum drop_reason load_balance(struct __sk_buff *skb, struct packet *p, en
 
     // Picking again, where socket LB has left its pick to us, would favour the backends that are pods.
     const struct socket_nat *picked = scope == SCOPE_INSIDE ? find_socket_nat(skb) : NULL;
+    const __u32 hash = hash_address(client, service.affinity_seconds ? 0 : p->tuple.source_port);
     struct backend backend;
     if (picked && is_destination(&picked->frontend, p))
         backend = picked->backend;
-    else if (!pick_backend(&service, client, &backend))
+    else if (!pick_backend(&service, client, hash, &backend))
         return scope == SCOPE_OUTSIDE && service.flags & FRONTEND_SERVED_ELSEWHERE ? DROP_NO_LOCAL_BACKEND
                                                                                    : DROP_NO_BACKEND;
     p->ct.translated.destination = backend.address;

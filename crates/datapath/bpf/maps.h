@@ -27,6 +27,14 @@
 // Per-CPU scratch space. A hook runs to completion before the next one starts on that CPU.
 #define SCRATCH(name, value_type) PER_CPU(name, value_type, 1)
 
+struct maglev_table {
+    __u16 slots[MAGLEV_SIZE];
+};
+
+struct health_response {
+    __u32 words[HEALTH_RESPONSE_SIZE / 4];
+};
+
 // Written by the agent.
 MAP(this_node, ARRAY, __u32, struct node, 0);
 MAP(pods, HASH, struct address, struct pod, BPF_F_NO_PREALLOC);
@@ -40,7 +48,15 @@ MAP(backends, HASH, struct slot_key, struct backend, BPF_F_NO_PREALLOC);
 // The reverse index of `backends`. UDP and session affinity use it to check that a backend still exists.
 MAP(members, HASH, struct member_key, __u8, BPF_F_NO_PREALLOC);
 MAP(source_ranges, LPM_TRIE, struct source_range_key, __u8, BPF_F_NO_PREALLOC);
-MAP(announcements, HASH, struct announcement_key, struct mac, BPF_F_NO_PREALLOC);
+// Each has the slot in `backends` for every hash value. Frontends with the same backends share one.
+MAP(maglev_tables, HASH, __u64, struct maglev_table, BPF_F_NO_PREALLOC);
+MAP(announcements, HASH, struct announcement_key, struct announcement, BPF_F_NO_PREALLOC);
+// By the router's address. The programs write `up_until`.
+MAP(bfd_sessions, HASH, struct address, struct bfd_session, BPF_F_NO_PREALLOC);
+// By port.
+MAP(health_checks, HASH, __be16, struct health_response, BPF_F_NO_PREALLOC);
+// In seconds. The agent moves it on for as long as it reaches the API server.
+MAP(in_sync_until, ARRAY, __u32, __u32, 0);
 MAP(policy_state, ARRAY, __u32, struct policy_state, 0);
 MAP(policy_subjects, LPM_TRIE, struct policy_address_key, struct subject, BPF_F_NO_PREALLOC);
 MAP(policy_identities, LPM_TRIE, struct policy_address_key, __u32, BPF_F_NO_PREALLOC);

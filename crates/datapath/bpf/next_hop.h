@@ -73,6 +73,16 @@ INLINE bool uses_tunnel(const struct ct_entry *ct, const struct range *range) {
            (range->path == PATH_NATIVE_OR_TUNNEL && ct->ext_flags & CT_EXT_TUNNELLED);
 }
 
+// Whether the stack must fragment a packet for the tunnel, or tell its sender the MTU.
+INLINE bool needs_sizing(const struct packet *p, const struct range *range, bool too_big) {
+    if (!(p->ct.ext_flags & CT_EXT_DSR))
+        return too_big && p->ip.fragment == NOT_FRAGMENTED;
+    // An outside client knows nothing of the tunnel, so the outer packet is fragmented where that can be
+    // done.
+    const bool outer_can_fragment = range->path == PATH_WIREGUARD || !is_ipv6(&range->owner);
+    return !outer_can_fragment && (too_big || p->ip.fragment != NOT_FRAGMENTED);
+}
+
 // Returns whether the result can be cached for ordinary packets between these two addresses.
 INLINE bool resolve_next_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
                              const struct node *node, bool too_big, __u32 now, struct next_hop *hop) {
@@ -90,7 +100,7 @@ INLINE bool resolve_next_hop(struct __sk_buff *skb, const struct packet *p, cons
     mark_peer_busy(range, now);
     if (range && uses_tunnel(&p->ct, range)) {
         hop->ifindex = range->path == PATH_WIREGUARD ? node->wireguard_ifindex : node->tunnel_ifindex;
-        hop->kind = too_big && unfragmented ? HOP_STACK : HOP_TUNNEL;
+        hop->kind = needs_sizing(p, range, too_big) ? HOP_STACK : HOP_TUNNEL;
         return true;
     }
     // The FIB lookup fails for a packet over the MTU, which could split a datagram's fragments over two

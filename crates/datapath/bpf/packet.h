@@ -7,6 +7,7 @@
 #define TCP_FIN 0x01
 #define TCP_SYN 0x02
 #define TCP_RST 0x04
+#define TCP_PSH 0x08
 #define TCP_ACK 0x10
 
 #define TCP_SEQUENCE_OFFSET 4
@@ -64,6 +65,11 @@ struct packet {
     bool from_tunnel;
     // It came in on a bridge, so netfilter may have seen it already.
     bool from_bridge;
+    // Its frontend has FRONTEND_DSR.
+    bool wants_dsr;
+    // A peer has forwarded it by DSR, and picked `dsr_backend`.
+    bool came_by_dsr;
+    struct backend dsr_backend;
     // A copy of its conntrack entry, or the entry being built.
     struct ct_entry ct;
 };
@@ -76,9 +82,19 @@ INLINE bool is_syn(const struct packet *p) {
     return (p->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST | TCP_FIN)) == TCP_SYN;
 }
 
+INLINE bool is_echo_request(const struct packet *p) {
+    return p->icmp_type == (p->ipv6 ? ICMPV6_ECHO_REQUEST : ICMP_ECHO_REQUEST);
+}
+
 // The address that opened the packet's connection.
 INLINE const struct address *client_of(const struct packet *p) {
     return p->ct.flags & CT_REPLY ? &p->ct.translated.destination : &p->tuple.source;
+}
+
+INLINE __u32 load_tcp_word(struct __sk_buff *skb, const struct packet *p, __u32 offset) {
+    __be32 number = 0;
+    bpf_skb_load_bytes(skb, p->ip.payload_offset + offset, &number, sizeof number);
+    return bpf_ntohl(number);
 }
 
 // Older verifiers allow direct packet access only at offsets known to be small.

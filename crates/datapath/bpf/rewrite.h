@@ -7,6 +7,8 @@
 #include "packet.h"
 #include "sctp.h"
 
+#define DONT_FRAGMENT 0x4000
+
 #define TCP_CHECKSUM_OFFSET  16
 #define UDP_CHECKSUM_OFFSET  6
 #define ICMP_CHECKSUM_OFFSET 2
@@ -46,13 +48,13 @@ INLINE long rewrite_icmp_error(struct __sk_buff *skb, const struct packet *p, co
         bpf_l4_csum_replace(skb, checksum, both_ports(&p->tuple), both_ports(to), 4))
         return -1;
 
-    // An error from an intermediate router keeps its source.
+    // An error from an intermediate router keeps its source, except with DSR, whose paths carry no other.
     scratch = *to;
-    if (!same_address(&p->sender, &p->tuple.source)) {
-        scratch.source = p->tuple.source;
-        difference = address_difference(&p->tuple, &scratch);
+    if (!same_address(&p->sender, &p->tuple.source) && !(p->ct.ext_flags & CT_EXT_DSR))
         scratch.source = p->sender;
-    }
+    const __u32 size = sizeof(struct address);
+    difference = bpf_csum_diff((__be32 *)&p->sender, size, (__be32 *)&scratch, 2 * size, 0);
+    difference = bpf_csum_diff((__be32 *)&p->tuple.destination, size, NULL, 0, difference);
     return store_addresses(skb, p->ipv6, p->ip.offset, &scratch, difference, BPF_F_RECOMPUTE_CSUM) ||
            (p->ipv6 && bpf_l4_csum_replace(skb, checksum, 0, difference, BPF_F_PSEUDO_HDR));
 }
@@ -103,7 +105,7 @@ INLINE long allow_fragmentation(struct __sk_buff *skb, const struct packet *p) {
     __be16 old;
     if (bpf_skb_load_bytes(skb, offset, &old, sizeof old))
         return -1;
-    const __be16 new = old & ~bpf_htons(0x4000);
+    const __be16 new = old & ~bpf_htons(DONT_FRAGMENT);
     return bpf_skb_store_bytes(skb, offset, &new, sizeof new, 0) ||
            bpf_l3_csum_replace(skb, p->ip.offset + offsetof(struct iphdr, check), old, new, sizeof new);
 }

@@ -11,6 +11,7 @@ struct service {
     __u32 backend_count;
     __u32 affinity_seconds;
     __u32 flags;
+    __u64 maglev_table;
 };
 
 INLINE bool load_service(struct service *service, enum scope scope) {
@@ -22,6 +23,7 @@ INLINE bool load_service(struct service *service, enum scope scope) {
     service->backend_count = frontend->backend_count[scope];
     service->affinity_seconds = frontend->affinity_seconds;
     service->flags = frontend->flags;
+    service->maglev_table = scope == SCOPE_OUTSIDE ? frontend->maglev_table : 0;
     return true;
 }
 
@@ -61,10 +63,19 @@ INLINE bool has_backend(const struct service *service, const struct backend *bac
     return bpf_map_lookup_elem(&members, &key);
 }
 
-INLINE bool pick_at_random(const struct service *service, struct backend *chosen) {
+INLINE __u32 pick_slot(const struct service *service, __u32 hash) {
+    const struct maglev_table *table =
+        service->maglev_table ? bpf_map_lookup_elem(&maglev_tables, &service->maglev_table) : NULL;
+    __u64 position = hash % MAGLEV_SIZE;
+    barrier_var(position);
+    return table && position < MAGLEV_SIZE ? table->slots[position]
+                                           : bpf_get_prandom_u32() % service->backend_count;
+}
+
+INLINE bool pick_afresh(const struct service *service, __u32 hash, struct backend *chosen) {
     if (!service->backend_count)
         return false;
-    struct slot_key key = {.frontend = service->key, .slot = bpf_get_prandom_u32() % service->backend_count};
+    struct slot_key key = {.frontend = service->key, .slot = pick_slot(service, hash)};
     const struct backend *backend = bpf_map_lookup_elem(&backends, &key);
     if (!backend) {
         // The list shrank since its length was read. It shrinks from the end.
@@ -77,10 +88,11 @@ INLINE bool pick_at_random(const struct service *service, struct backend *chosen
     return true;
 }
 
-INLINE bool pick_backend(const struct service *service, const struct address *client,
+// `hash` is for Maglev, and `client` for session affinity.
+INLINE bool pick_backend(const struct service *service, const struct address *client, __u32 hash,
                          struct backend *chosen) {
     if (!service->affinity_seconds)
-        return pick_at_random(service, chosen);
+        return pick_afresh(service, hash, chosen);
 
     const __u32 now = now_seconds();
     struct affinity_key key = {.frontend = service->key, .client = *client};
@@ -90,7 +102,7 @@ INLINE bool pick_backend(const struct service *service, const struct address *cl
         *chosen = known->backend;
         return true;
     }
-    if (!pick_at_random(service, chosen))
+    if (!pick_afresh(service, hash, chosen))
         return false;
     struct affinity fresh = {.backend = *chosen, .used_at = now};
     bpf_map_update_elem(&affinities, &key, &fresh, BPF_ANY);

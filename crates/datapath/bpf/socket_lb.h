@@ -79,7 +79,7 @@ INLINE int translate_connect(struct bpf_sock_addr *ctx, bool ipv6) {
         return ALLOW;
 
     const struct address host_client = {};
-    if (!pick_backend(&service, &host_client, &nat.backend))
+    if (!pick_backend(&service, &host_client, 0, &nat.backend))
         return ALLOW;
     struct socket_nat *record = bpf_sk_storage_get(&socket_nat, ctx->sk, NULL, BPF_SK_STORAGE_GET_F_CREATE);
     if (record)

@@ -15,8 +15,11 @@ mod generated {
 
 pub const GATEWAY_MAC: [u8; 6] = [GATEWAY_MAC_BYTE as u8; 6];
 
+pub type MaglevTable = [u16; MAGLEV_SIZE as usize];
+pub type HealthResponse = [u8; HEALTH_RESPONSE_SIZE as usize];
+
 /// Each reason's name in the metrics.
-pub const DROP_NAMES: [(drop_reason, &str); 18] = [
+pub const DROP_NAMES: [(drop_reason, &str); 19] = [
     (DROP_MALFORMED, "malformed"),
     (DROP_SPOOFED_SOURCE, "spoofed_source"),
     (DROP_TUNNEL_PORT, "tunnel_port"),
@@ -35,6 +38,7 @@ pub const DROP_NAMES: [(drop_reason, &str); 18] = [
     (DROP_CLEARTEXT, "cleartext"),
     (DROP_CONNECTION_LIMIT, "connection_limit"),
     (DROP_BANDWIDTH, "bandwidth"),
+    (DROP_NO_CONNECTION, "no_connection"),
 ];
 
 impl From<IpAddr> for address {

@@ -5,6 +5,7 @@
 
 pub mod bpf;
 pub mod layout;
+pub mod neighbours;
 pub mod net;
 pub mod nft;
 pub mod prober;

@@ -12,7 +12,7 @@ use etherparse::{IpHeaders, IpNumber, Ipv4Header, Ipv6Header, PacketBuilder};
 use socket2::{Domain, Socket, Type};
 
 use crate::bpf::Maps;
-use crate::layout::{PROBE_PORT, TUNNEL_PROBE_PORT};
+use crate::layout::{PROBE_PORT, SYNC_PROBE_PORT, TUNNEL_PROBE_PORT};
 
 const HOPS: u8 = 64;
 const WINDOW: u16 = 1024;
@@ -106,7 +106,11 @@ fn encode(probe: &Probe, token: u32) -> Option<Vec<u8>> {
     let mut payload = token.to_ne_bytes().to_vec();
     payload.resize(room.max(payload.len()), 0);
 
-    let port = if probe.path == ProbePath::Tunnel { TUNNEL_PROBE_PORT } else { PROBE_PORT } as u16;
+    let port = match probe.path {
+        ProbePath::Routed | ProbePath::Native(_) => PROBE_PORT,
+        ProbePath::Tunnel => TUNNEL_PROBE_PORT,
+        ProbePath::IfInSync => SYNC_PROBE_PORT,
+    } as u16;
     let (ip, mut packet) = (PacketBuilder::ip(headers), Vec::new());
     match probe.transport {
         Transport::Icmp if probe.source.is_ipv4() => {

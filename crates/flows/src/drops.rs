@@ -50,7 +50,7 @@ pub static UNKNOWN: Reason = reason(
     "let the rollout finish",
 );
 
-static REASONS: [Reason; 18] = [
+static REASONS: [Reason; 19] = [
     Reason {
         policy: Some(TrafficDirection::Ingress),
         ..reason(
@@ -154,6 +154,12 @@ static REASONS: [Reason; 18] = [
         DropReason::DropRateLimited,
         "the pod sends faster than its kubernetes.io/egress-bandwidth, past the qdisc that would slow it",
         "raise the annotation, or find what in the pod removes or bypasses the qdisc on eth0",
+    ),
+    reason(
+        "no_connection",
+        DropReason::ServiceBackendNotFound,
+        "the packet is for a LoadBalancer address, and belongs to no connection that this node knows",
+        "nothing, after the address has moved; if it lasts, have the router keep a connection on one node, or use DSR",
     ),
     reason(
         "malformed",

@@ -1,7 +1,8 @@
-//! Looks at a running Bootlace from outside: its [`status`], its [`connectivity`] and its [`policy`] verdicts.
+//! Looks at a running Bootlace from outside: its [`status`], its [`bgp`] sessions, its [`connectivity`] and its [`policy`] verdicts.
 //!
 //! Each returns a result that serializes as its command's JSON, and renders as lines of text. Nothing here prints.
 
+pub mod bgp;
 pub mod connectivity;
 pub mod installation;
 pub mod policy;

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
 /// Keys and values packed into one string, sorted by key, since an agent holds the labels of every pod.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Labels(Box<str>);
 
 /// The API server allows this in no label.
@@ -34,7 +37,8 @@ impl<K: AsRef<str> + Ord, V: AsRef<str>> FromIterator<(K, V)> for Labels {
 }
 
 /// Matches the labels that meet all of its requirements. With none, it matches everything.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "Value")]
 pub struct Selector(pub Vec<Requirement>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -49,6 +53,64 @@ pub enum Test {
     NotIn(Vec<Box<str>>),
     Exists,
     DoesNotExist,
+}
+
+/// Kubernetes' own form of a selector.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct LabelSelector {
+    match_labels: Option<BTreeMap<Box<str>, Box<str>>>,
+    match_expressions: Option<Vec<Expression>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Expression {
+    key: Box<str>,
+    operator: String,
+    values: Option<Vec<Box<str>>>,
+}
+
+impl LabelSelector {
+    pub const OPERATORS: &str = "In, NotIn, Exists or DoesNotExist";
+
+    /// Fails with the operator that is unknown.
+    pub fn compile(self) -> Result<Selector, String> {
+        let labels = self.match_labels.into_iter().flatten();
+        let equalities = labels.map(|(key, value)| Ok(Requirement { key, test: Test::In(vec![value]) }));
+        let expressions =
+            self.match_expressions.into_iter().flatten().map(|Expression { key, operator, values }| {
+                let test = match &*operator {
+                    "In" => Test::In(values.unwrap_or_default()),
+                    "NotIn" => Test::NotIn(values.unwrap_or_default()),
+                    "Exists" => Test::Exists,
+                    "DoesNotExist" => Test::DoesNotExist,
+                    _ => return Err(operator),
+                };
+                Ok(Requirement { key, test })
+            });
+        equalities.chain(expressions).collect::<Result<_, _>>().map(Selector)
+    }
+}
+
+/// The chart's values take that form, or plain labels as in a pod's `nodeSelector`.
+impl TryFrom<Value> for Selector {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let mut keys = value.as_object().into_iter().flat_map(|object| object.keys());
+        let has_only_its_fields = keys.all(|key| key == "matchLabels" || key == "matchExpressions");
+        let selector = match Deserialize::deserialize(&value) {
+            Ok(match_labels) => LabelSelector { match_labels, match_expressions: None },
+            Err(_) if has_only_its_fields => {
+                LabelSelector::deserialize(value).map_err(|error| error.to_string())?
+            }
+            Err(_) => {
+                return Err(format!("{value} is no selector; give labels, matchLabels or matchExpressions"));
+            }
+        };
+        selector.compile().map_err(|operator| format!("{operator:?} is not {}", LabelSelector::OPERATORS))
+    }
 }
 
 impl Selector {

@@ -2,8 +2,11 @@
 //!
 //! Nothing here does I/O or knows Kubernetes' wire types or Linux.
 
+pub mod announce;
+pub mod bgp;
 pub mod endpoints;
 pub mod firewall;
+mod hash;
 pub mod host;
 pub mod ipcache;
 pub mod key;
@@ -18,6 +21,7 @@ pub mod nodes;
 pub mod objects;
 pub mod pod_ipam;
 pub mod policy;
+pub mod pools;
 pub mod probes;
 pub mod reason;
 pub mod report;

@@ -83,6 +83,25 @@ impl Span {
     pub fn contains(&self, address: IpAddr) -> bool {
         (self.first..=self.last).contains(&address)
     }
+
+    pub fn overlaps(&self, other: Self) -> bool {
+        self.first <= other.last && other.first <= self.last
+    }
+
+    /// How many addresses it has, roughly if it is IPv6.
+    pub fn size(&self) -> f64 {
+        let number = |address| match address {
+            IpAddr::V4(v4) => v4.to_bits().into(),
+            IpAddr::V6(v6) => v6.to_bits(),
+        };
+        (number(self.last) - number(self.first)) as f64 + 1.0
+    }
+}
+
+impl From<IpNet> for Span {
+    fn from(net: IpNet) -> Self {
+        Self { first: net.network(), last: net.broadcast() }
+    }
 }
 
 impl TryFrom<String> for Span {

@@ -40,6 +40,26 @@ impl fmt::Display for Name {
     }
 }
 
+/// How an outside client's backend is picked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Algorithm {
+    #[default]
+    Random,
+    Maglev,
+}
+
+/// How an outside client's packets reach a backend on another node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ForwardingMode {
+    #[default]
+    Snat,
+    Dsr,
+    /// DSR for TCP alone.
+    Hybrid,
+}
+
 /// Parts of an object that could not be read and were left out, one sentence each.
 pub type Flaws = Vec<String>;
 
@@ -100,6 +120,8 @@ pub struct Node {
     pub kubelet_port: Option<u16>,
     /// The label `topology.kubernetes.io/zone`.
     pub zone: Option<Box<str>>,
+    pub labels: Labels,
+    pub presence: Presence,
     /// What the node's agent has published.
     pub claim: NodeClaim,
     #[serde(skip)]
@@ -109,6 +131,18 @@ pub struct Node {
     pub network_unavailable: Option<NetworkUnavailable>,
     #[serde(skip)]
     pub flaws: Flaws,
+}
+
+/// Whether a node should have LoadBalancer addresses, as far as its Node says. From worst to best.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Presence {
+    /// Its kubelet has stopped reporting.
+    Lost,
+    /// It is cordoned, shutting down, being deleted, or labelled to be left out of load balancers.
+    Leaving,
+    #[default]
+    Present,
 }
 
 /// How many addresses of a node, in one family, the datapath tries against a pod's rules.
@@ -142,6 +176,8 @@ pub struct NodeClaim {
     pub wireguard_port: Option<u16>,
     /// The node has encryption off, and uses WireGuard only with the peers that have it on.
     pub wireguard_is_optional: bool,
+    /// Its subnets that hold addresses of `loadBalancer.pools`.
+    pub pool_links: Vec<IpNet>,
 }
 
 impl NodeClaim {
@@ -236,6 +272,9 @@ pub struct Service {
     pub external_policy: TrafficPolicy,
     /// The timeout of `sessionAffinity: ClientIP`.
     pub affinity_seconds: Option<u32>,
+    /// These two come from annotations, and go before the chart's values.
+    pub algorithm: Option<Algorithm>,
+    pub forwarding_mode: Option<ForwardingMode>,
     pub flaws: Flaws,
 }
 

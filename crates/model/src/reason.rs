@@ -113,6 +113,13 @@ reasons! {
     BadRequest: Error,
     ServedElsewhere: Error,
 
+    // Announcing LoadBalancer addresses. An agent of an older release passes for another host.
+    AddressClaimedElsewhere: Transient,
+    AnnouncingFailed: Error,
+    BgpSessionDown: Transient,
+    BfdDown: Transient,
+    BgpNoGracefulRestart: Warning,
+
     // Flows, without which traffic still passes.
     BadMetric: Warning,
     FlowPortTaken: Warning,
@@ -126,6 +133,7 @@ reasons! {
     VipContested: Error,
     VipHeldTwice: Error,
     VipNotHeld: Error,
+    VipNotBalanced: Error,
     VipHealthFailing: Warning,
     VipNotInCertificate: Warning,
     VipAdvertsIgnored: Warning,

@@ -36,6 +36,7 @@ pub struct Report {
     pub peers: Vec<PeerReport>,
     /// The LoadBalancer addresses that this node answers ARP and NDP for.
     pub announced: Vec<IpAddr>,
+    pub bgp: Vec<SessionReport>,
     pub vips: Vec<VipReport>,
     /// Faults outside the stages. Any of them fails `status`.
     pub problems: Vec<Problem>,
@@ -207,6 +208,26 @@ pub struct VipReport {
     pub holder: Option<IpAddr>,
     /// How this node's API server ranks it, in words.
     pub health: Option<String>,
+    /// Its sessions, if it is announced by BGP. Every healthy node then holds it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bgp: Vec<SessionReport>,
+    /// The API servers over which this node spreads connections.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub balanced_over: Vec<IpAddr>,
+}
+
+impl VipReport {
+    /// From a node that has no process for it.
+    pub fn absent(address: IpAddr) -> Self {
+        Self {
+            address,
+            held_here: false,
+            holder: None,
+            health: None,
+            bgp: Vec::new(),
+            balanced_over: Vec::new(),
+        }
+    }
 }
 
 /// The outcome of probing a peer along the path that pods use.
@@ -221,4 +242,59 @@ pub enum Reach {
     /// No verdict yet.
     #[serde(other)]
     Probing,
+}
+
+/// One node's session with one router.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SessionReport {
+    pub peer: IpAddr,
+    pub asn: u32,
+    pub established: bool,
+    /// Whether the router keeps the routes while the session restarts.
+    pub graceful_restart: bool,
+    /// Whether BFD is up. `None` if it is not wanted.
+    pub bfd: Option<bool>,
+    pub route_count: usize,
+    /// The first of them.
+    pub routes: Vec<IpNet>,
+    /// Why it is not established.
+    pub problem: Option<Problem>,
+}
+
+impl SessionReport {
+    pub fn down(peer: IpAddr, asn: u32, why: &str, fix: impl Into<String>) -> Self {
+        let problem = Problem::new(Reason::BgpSessionDown, format!("BGP with {peer} is down: {why}"), fix);
+        Self {
+            peer,
+            asn,
+            established: false,
+            graceful_restart: false,
+            bfd: None,
+            route_count: 0,
+            routes: Vec::new(),
+            problem: Some(problem),
+        }
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = Problem> + use<> {
+        let peer = self.peer;
+        let without_bfd = (self.established && self.bfd == Some(false)).then(|| {
+            let message = format!("router {peer} has no BFD session with this node");
+            Problem::new(
+                Reason::BfdDown,
+                message,
+                "turn BFD on for this neighbour there, without authentication",
+            )
+        });
+        let forgets = (self.established && !self.graceful_restart).then(|| {
+            let message = format!("router {peer} drops this node's routes whenever its agent restarts");
+            Problem::new(
+                Reason::BgpNoGracefulRestart,
+                message,
+                "turn graceful restart on for this neighbour there",
+            )
+        });
+        [self.problem.clone(), without_bfd, forgets].into_iter().flatten()
+    }
 }

@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-/// The local API server's readiness, less etcd: when etcd is slow it is slow for every node, and
-/// moving the address would only break connections.
+/// The local API server's readiness, less etcd. That is asked apart: see [`Etcd`].
 pub const API_SERVER_URL: &str = "https://127.0.0.1:6443/readyz?exclude=etcd&exclude=etcd-readiness";
 
 pub(crate) const LOWEST_HEALTHY_PRIORITY: u8 = 3;
@@ -65,6 +65,35 @@ impl fmt::Display for Health {
     }
 }
 
+/// Whether this node's API server reaches etcd. If not, it ranks as [`Health::Listening`].
+///
+/// When etcd is slow for all, nodes' probes fail and recover out of step, and a move would only break connections.
+/// So a holder must fail for a while without a break, and a backup must pass for as long.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Etcd {
+    failing_since: Option<Duration>,
+    failed_at: Option<Duration>,
+}
+
+impl Etcd {
+    const PATIENCE: Duration = Duration::from_secs(10);
+
+    pub fn record(&mut self, passes: bool, now: Duration) {
+        self.failing_since = (!passes).then(|| self.failing_since.unwrap_or(now));
+        self.failed_at = (!passes).then_some(now).or(self.failed_at);
+    }
+
+    /// A holder's verdict.
+    pub fn is_lost(&self, now: Duration) -> bool {
+        self.failing_since.is_some_and(|since| now >= since + Self::PATIENCE)
+    }
+
+    /// A backup's.
+    pub fn is_in_doubt(&self, now: Duration) -> bool {
+        self.failed_at.is_some_and(|at| now < at + Self::PATIENCE)
+    }
+}
+
 /// An http or https URL with a host and no credentials.
 #[derive(Clone, Debug)]
 pub struct HealthUrl {
@@ -84,6 +113,16 @@ impl HealthUrl {
 
     pub fn port(&self) -> u16 {
         self.port
+    }
+
+    /// The same check with etcd in it. `None` if this one does not leave that out.
+    pub fn with_etcd(&self) -> Option<Self> {
+        let parameters = self.uri.query()?.split('&');
+        let (excluded, kept): (Vec<_>, Vec<_>) =
+            parameters.partition(|parameter| parameter.starts_with("exclude=etcd"));
+        let mut parts = self.uri.clone().into_parts();
+        parts.path_and_query = format!("{}?{}", self.uri.path(), kept.join("&")).parse().ok();
+        Some(Self { uri: parts.try_into().ok().filter(|_| !excluded.is_empty())?, port: self.port })
     }
 
     pub fn request(&self) -> String {
@@ -147,6 +186,29 @@ mod tests {
         assert_eq!(Healthy.after(Failing, Failing), Failing);
         assert_eq!(Healthy.after(Listening, Failing), Listening);
         assert_eq!(Failing.after(Failing, Healthy), Healthy);
+    }
+
+    #[test]
+    fn only_a_lasting_loss_of_etcd_makes_a_holder_worse_than_a_backup() {
+        let moves = |holder_passes: &dyn Fn(u64) -> bool, backup_passes: &dyn Fn(u64) -> bool| {
+            let (mut holder, mut backup) = (Etcd::default(), Etcd::default());
+            (0..120).find(|second| {
+                let now = Duration::from_secs(*second);
+                holder.record(holder_passes(*second), now);
+                backup.record(backup_passes(*second), now);
+                holder.is_lost(now) && !backup.is_in_doubt(now)
+            })
+        };
+        assert_eq!(moves(&|second| second < 5, &|_| true), Some(15));
+        assert_eq!(moves(&|second| !(5..68).contains(&second), &|second| !(9..60).contains(&second)), None);
+        assert_eq!(moves(&|_| false, &|second| second % 8 != 0), None);
+
+        let with_etcd = |url: &str| url.parse::<HealthUrl>().unwrap().with_etcd().map(|url| url.to_string());
+        assert_eq!(
+            with_etcd(&format!("{API_SERVER_URL}&exclude=log")).unwrap(),
+            "https://127.0.0.1:6443/readyz?exclude=log"
+        );
+        assert_eq!(with_etcd("https://127.0.0.1:6443/readyz?verbose"), None);
     }
 
     #[test]

@@ -1,19 +1,19 @@
-//! The control-plane VIP, elected by VRRPv3 (RFC 9568).
+//! The control-plane VIP, elected by VRRPv3 (RFC 9568) or announced by BGP.
 //!
 //! [`election`] decides who holds the address and [`packet`] speaks the protocol; neither has a socket
 //! or a clock. [`run`] drives them on Linux and writes a [`report`] for the agent to read.
 
+pub mod balance;
 pub mod election;
 pub mod health;
 #[cfg(target_os = "linux")]
 mod linux;
 pub mod manifest;
 pub mod packet;
+pub mod relay;
 pub mod report;
+mod router;
 mod settings;
-
-#[cfg(target_os = "linux")]
-pub use linux::GarpSender;
 
 #[cfg(target_os = "linux")]
 pub use linux::run;

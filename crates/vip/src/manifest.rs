@@ -1,10 +1,12 @@
 //! The static pod that runs the VIP before there is a cluster.
 
+use std::collections::BTreeSet;
+
 use anyhow::ensure;
 
-use crate::Settings;
 use crate::health::API_SERVER_URL;
 use crate::report::DIRECTORY;
+use crate::{Settings, router};
 
 pub const DEFAULT_IMAGE: &str = concat!("localhost/bootlace:", env!("CARGO_PKG_VERSION"));
 
@@ -21,6 +23,17 @@ pub fn static_pod(settings: &Settings, image: &str) -> anyhow::Result<String> {
     flags.extend(settings.peers.iter().map(|peer| format!("--peer={peer}")));
     let health = settings.health.as_ref().map_or(API_SERVER_URL.into(), ToString::to_string);
     flags.push(format!("--health={health}"));
+    flags.extend(settings.balance.then(|| "--balance".into()));
+    flags.extend(settings.routers.first().map(|router| format!("--bgp-asn={}", router.local_asn)));
+    flags.extend(settings.routers.iter().map(|it| format!("--bgp-peer={}", router::format(it))));
+    let (mut mounts, mut volumes) = (String::new(), String::new());
+    for (number, file) in
+        BTreeSet::from_iter(settings.routers.iter().flat_map(|it| &it.password_file)).iter().enumerate()
+    {
+        let (name, path) = (format!("- name: password-{number}"), quoted(&file.to_string_lossy()));
+        mounts += &format!("\n        {name}\n          mountPath: {path}\n          readOnly: true");
+        volumes += &format!("\n    {name}\n      hostPath:\n        path: {path}\n        type: File");
+    }
     // The kubelet expands $(NAME) in arguments and turns $$ into $.
     let flags: String =
         flags.iter().map(|flag| format!("\n        - {}", quoted(&flag.replace('$', "$$")))).collect();
@@ -64,12 +77,12 @@ spec:
           add: [NET_ADMIN, NET_RAW]
       volumeMounts:
         - name: reports
-          mountPath: {DIRECTORY}
+          mountPath: {DIRECTORY}{mounts}
   volumes:
     - name: reports
       hostPath:
         path: {DIRECTORY}
-        type: DirectoryOrCreate
+        type: DirectoryOrCreate{volumes}
 "
     ))
 }
@@ -92,7 +105,8 @@ mod tests {
     #[test]
     fn the_pod_runs_with_the_settings_it_was_given() {
         let line = "--address fd00::9 --interface a\"#b --priority 7 --router-id 3 --peer fd00::1 \
-                    --peer fd00::2 --health http://[::1]:80/ok";
+                    --peer fd00::2 --health http://[::1]:80/ok --balance --bgp-asn 1 \
+                    --bgp-peer fd00::3,asn=2,multihop=4,password-file=/etc/key";
         assert_eq!(
             format!("{:?}", parse(&flags(line).join(" "))),
             format!("{:?}", Ok::<_, ()>(parse(line).unwrap()))

@@ -13,6 +13,8 @@ pub const PROTOCOL: u8 = 112;
 pub const HOP_LIMIT: u8 = 255;
 
 const VERSION_AND_TYPE: u8 = 0x31;
+/// Our own type, which a backup sends to the holder alone.
+const VERSION_AND_STANDBY: u8 = 0x3f;
 const HEADER_LEN: usize = 8;
 const ICMPV6: u8 = 58;
 
@@ -40,6 +42,8 @@ pub struct Advertisement {
     /// In whole centiseconds, up to 4095.
     pub interval: Duration,
     pub addresses: Vec<IpAddr>,
+    /// From a backup that offers its API server for balancing. That server's address follows the VIP.
+    pub is_standby: bool,
 }
 
 /// Why an advertisement took no part in the election.
@@ -61,7 +65,8 @@ pub enum IgnoreReason {
 impl Advertisement {
     /// The checksum covers a pseudo-header for IPv4 too. The RFC leaves it out, but keepalived demands it.
     pub fn encode(&self, source: IpAddr, destination: IpAddr) -> Vec<u8> {
-        let mut bytes = vec![VERSION_AND_TYPE, self.router_id, self.priority, self.addresses.len() as u8];
+        let kind = if self.is_standby { VERSION_AND_STANDBY } else { VERSION_AND_TYPE };
+        let mut bytes = vec![kind, self.router_id, self.priority, self.addresses.len() as u8];
         bytes.extend(((self.interval.as_millis() / 10).min(0xfff) as u16).to_be_bytes());
         bytes.extend([0, 0]);
         bytes.extend(self.addresses.iter().copied().flat_map(octets));
@@ -84,7 +89,8 @@ impl Advertisement {
         let width = if source.is_ipv4() { 4 } else { 16 };
         let listed = body.get(..usize::from(count) * width).ok_or(IgnoreReason::Malformed)?;
         let centiseconds = u16::from_be_bytes([high & 0x0f, low]);
-        if kind != VERSION_AND_TYPE || count == 0 || centiseconds == 0 {
+        let is_standby = kind == VERSION_AND_STANDBY && count == 2;
+        if (kind != VERSION_AND_TYPE && !is_standby) || count == 0 || centiseconds == 0 {
             return Err(IgnoreReason::Malformed);
         }
         let pseudo_header = pseudo_header(source, destination, PROTOCOL, bytes.len());
@@ -97,7 +103,7 @@ impl Advertisement {
             IpAddr::V6(_) => listed.as_chunks::<16>().0.iter().map(|&address| address.into()).collect(),
         };
         let interval = Duration::from_millis(u64::from(centiseconds) * 10);
-        Ok(Self { router_id, priority, interval, addresses })
+        Ok(Self { router_id, priority, interval, addresses, is_standby })
     }
 }
 
@@ -187,7 +193,13 @@ mod tests {
 
     fn advertisement(router_id: u8, address: &str) -> Advertisement {
         let addresses = vec![address.parse().unwrap()];
-        Advertisement { router_id, priority: 100, interval: Duration::from_millis(100), addresses }
+        Advertisement {
+            router_id,
+            is_standby: false,
+            priority: 100,
+            interval: Duration::from_millis(100),
+            addresses,
+        }
     }
 
     fn sent(envelope: Envelope, advertisement: &Advertisement) -> Vec<u8> {
@@ -257,6 +269,7 @@ mod tests {
             let original = Advertisement {
                 addresses: addresses.collect(),
                 router_id: random.u8(..),
+                is_standby: random.bool(),
                 priority: random.u8(..),
                 interval: Duration::from_millis(10 * random.u64(1..4096)),
             };

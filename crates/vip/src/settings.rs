@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, ensure};
 
 use crate::health::{HealthUrl, LOWEST_HEALTHY_PRIORITY};
+use crate::router;
 
 const DEFAULT_PRIORITY: u8 = 100;
 const MAX_PEERS: usize = 32;
@@ -29,6 +30,15 @@ pub struct Flags {
     /// Prefer nodes on which this http or https URL answers 200
     #[arg(long, value_name = "URL")]
     pub health: Option<String>,
+    /// Spread new connections over the healthy nodes, at the health URL's port; give it on every node
+    #[arg(long)]
+    pub balance: bool,
+    /// Announce the address by BGP from every healthy node, with this AS number
+    #[arg(long, value_name = "ASN", requires = "bgp_peers", value_parser = clap::value_parser!(u32).range(1..))]
+    pub bgp_asn: Option<u32>,
+    /// A router, as IP,asn=N[,port=N][,multihop=N][,hold-time=N][,password-file=PATH]; repeat for each
+    #[arg(long = "bgp-peer", value_name = "ROUTER", requires = "bgp_asn")]
+    pub bgp_peers: Vec<String>,
 }
 
 /// [`Flags`] that make sense together, with their defaults filled in.
@@ -42,13 +52,17 @@ pub struct Settings {
     /// Empty for multicast. May include this node, so that all nodes can share one list.
     pub peers: Vec<IpAddr>,
     pub health: Option<HealthUrl>,
+    pub balance: bool,
+    /// If there are any, nothing is elected.
+    pub routers: Vec<bootlace_bgp::Config>,
 }
 
 impl TryFrom<Flags> for Settings {
     type Error = anyhow::Error;
 
     fn try_from(flags: Flags) -> anyhow::Result<Self> {
-        let Flags { address, interface, priority, router_id, mut peers, health } = flags;
+        let Flags { address, interface, priority, router_id, mut peers, health, balance, bgp_asn, bgp_peers } =
+            flags;
         ensure!(
             is_host(address) && !is_link_local(address),
             "--address {address} cannot be a VIP: choose a free unicast address on the nodes' subnet"
@@ -73,7 +87,14 @@ impl TryFrom<Flags> for Settings {
             "--health points at the VIP, so it would check the holder and not this node: use 127.0.0.1"
         );
         let router_id = router_id.unwrap_or_else(|| default_router_id(address));
-        Ok(Self { address, interface, priority, router_id, peers, health })
+        let routers = bgp_peers.iter().map(|text| router::parse(text, bgp_asn.unwrap_or_default()));
+        let routers = routers.collect::<Result<Vec<_>, _>>().context("--bgp-peer")?;
+        // A dual-stack cluster runs a process for each family, and a router takes one session from each address.
+        ensure!(
+            routers.iter().all(|router| router.peer.is_ipv4() == address.is_ipv4()),
+            "--bgp-peer is not of the same IP family as {address}: give the router's other address"
+        );
+        Ok(Self { address, interface, priority, router_id, peers, health, balance, routers })
     }
 }
 
@@ -153,6 +174,9 @@ pub(crate) mod tests {
             ("10.0.0.9 --peer fd00::1", "same IP family"),
             ("fd00::9 --peer fd00::1 --peer fe80::1", "use one kind"),
             (&format!("10.0.0.9{many}"), "more than 32 peers"),
+            ("10.0.0.9 --bgp-asn 1 --bgp-peer 10.0.0.1", "add the router's ASN"),
+            ("10.0.0.9 --bgp-asn 1 --bgp-peer 10.0.0.1,asn=2,password=hunter2", "password-file="),
+            ("10.0.0.9 --bgp-asn 1 --bgp-peer fd00::1,asn=2", "same IP family"),
             ("10.0.0.9 --health 127.0.0.1:6443", "https://"),
             ("10.0.0.9 --health http://127.0.0.1:99999/", "port"),
             ("fd00::9 --health https://[fd00::9]:6443/readyz", "points at the VIP"),

@@ -1,5 +1,6 @@
 //! The benchmark: Bootlace beside `ptp` with kube-proxy, each in a lab of its own. `docs/performance.md` has the method.
 
+mod announcing;
 mod chart;
 mod drift;
 mod load;
@@ -60,6 +61,10 @@ pub enum Figure {
     Drift,
     /// One agent against many NetworkPolicies and Pods, and against a tenth of them
     PolicyScale,
+    /// The outage of a LoadBalancer address after a power cut, by ARP and by BGP with BFD
+    Failover,
+    /// Assigning and announcing a thousand LoadBalancer addresses, a quarter at a time
+    LoadBalancers,
     /// The compressed image
     Image,
 }
@@ -188,6 +193,9 @@ impl Bench<'_> {
         }
         if is_bootlace && self.wants(&[PolicyScale]) {
             self.in_lab(stack, 2, policies::measure);
+        }
+        if is_bootlace && self.wants(&[Failover, LoadBalancers]) {
+            self.attempt("announcing", announcing::measure);
         }
     }
 

@@ -1,10 +1,11 @@
 //! LoadBalancer addresses, as a host on the nodes' link finds them by ARP and NDP.
 
+use std::io::{Read, Write};
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use bootlace_lab::{Families, Family, Lab, Node, Service, Spec, Transport, items, wait_for};
+use anyhow::{Context, Result, ensure};
+use bootlace_lab::{Families, Family, Lab, Netns, Node, Run, Service, Spec, Transport, items, wait_for};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -57,30 +58,60 @@ fn a_load_balancer_is_reached_through_an_agent_outage_and_a_node_failure() -> Re
         }
         assert_eq!(outside.ask(Transport::Tcp, (local[0], Service::PORT))?.source(), lab.outside().ip());
 
+        let balancer = lab.internet().net()?;
+        let port =
+            lab.api()?.get("/api/v1/namespaces/default/services/local")?["spec"]["healthCheckNodePort"]
+                .take();
+        let port: u16 = serde_json::from_value(port)?;
+        let health = || [1, 2].map(|node| health_check(&balancer, (lab.node(node).ip(), port)).ok());
+
         // Under the Local policy the pod that answers tells which node did.
         let before = answering(&local)?;
         lab.stop_agents()?;
-        assert_eq!(answering(&local)?, before);
+        assert_eq!((answering(&local)?, health()), (before.clone(), [Some(503), Some(200)]));
         lab.start_agents()?;
         lab.await_healthy()?;
-        assert_eq!(answering(&local)?, before);
+        assert_eq!((answering(&local)?, health()), (before, [Some(503), Some(200)]));
 
-        for address in &local {
-            let holder = await_holder(lab, *address)?;
-            holder.power_off()?;
-            let failed = Instant::now();
-            await_holder(lab, *address)?;
-            eprintln!("{address} moved in {:?}", failed.elapsed());
-            anywhere.iter().try_for_each(|address| await_holder(lab, *address).map(drop))?;
-            if *address == local[0] {
-                holder.power_on()?;
-                lab.await_healthy()?;
-                wait_for("the address to return", || {
-                    ensure!(await_holder(lab, *address)?.name == holder.name);
-                    Ok(())
-                })?;
-            }
-        }
+        let first = await_holder(lab, local[0])?;
+        let second = lab.node(5 - first.number);
+        lab.kubectl()?.args(["cordon", &first.name]).read()?;
+        local.iter().try_for_each(|address| await_move(lab, *address, &second))?;
+        lab.kubectl()?.args(["uncordon", &first.name]).read()?;
+        assert_eq!(metric(&second, &format!(r#"bootlace_l2_announced{{address="{}"}}"#, local[0]))?, 1);
+
+        second.power_off()?;
+        local.iter().try_for_each(|address| await_move(lab, *address, &first))?;
+        anywhere.iter().try_for_each(|address| await_holder(lab, *address).map(drop))?;
+        second.power_on()?;
+        wait_for("the node to be back", || second.bootlace()?.args(["status", "--local"]).read())?;
+        lab.await_healthy()?;
+        local.iter().try_for_each(|address| {
+            ensure!(await_holder(lab, *address)?.name == first.name);
+            Ok(())
+        })?;
+
+        outside.ip(&format!("address add {}/32 dev eth0", anywhere[0]))?;
+        await_failing_status(
+            || lab.bootlace(),
+            &[],
+            &[&format!("02:00:00:00:00:c8 claims the LoadBalancer address {}", anywhere[0])],
+        )
+    })
+}
+
+fn await_move(lab: &Lab, address: IpAddr, to: &Node) -> Result<()> {
+    wait_for(&format!("{address} to move to {}", to.name), || {
+        ensure!(await_holder(lab, address)?.name == to.name);
         Ok(())
     })
+}
+
+fn health_check(from: &Netns, target: (IpAddr, u16)) -> Result<u16> {
+    let (mut socket, mut response) = (from.connect(Transport::Tcp, target)?.socket, String::new());
+    socket.write_all(b"GET /healthz HTTP/1.1\r\nHost: node\r\n\r\n")?;
+    socket.read_to_string(&mut response)?;
+    let (head, body) = response.split_once("\r\n\r\n").context("no body")?;
+    ensure!(serde_json::from_str::<Value>(body)?["service"]["name"] == "local", "{response}");
+    Ok(head.split(' ').nth(1).context("no status")?.parse()?)
 }

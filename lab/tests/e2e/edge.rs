@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use bootlace_lab::artifacts::Product;
-use bootlace_lab::{Families, Family, Lab, Layout, Node, Run, Spec, wait_for};
+use bootlace_lab::{Families, Family, Lab, Layout, Node, Run, Spec, Transport, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -30,7 +30,14 @@ fn a_static_pod_vip_carries_a_cluster_from_nothing_and_through_failures() -> Res
         lab.await_healthy()?;
         await_healthy_candidates(lab)?;
         wait_for("`status` to name the holder", || {
-            ensure_status(lab, &format!("VIP {} is held by {} (healthy).", vip(), holder(lab)?.name))
+            ensure_status(
+                lab,
+                &format!(
+                    "VIP {} is held by {} (healthy), and balanced over 2 API servers.",
+                    vip(),
+                    holder(lab)?.name
+                ),
+            )
         })?;
         assert_eq!(assigned_addresses(lab, &load_balancer("web"))?, [Family::V4.lan(101)]);
 
@@ -40,6 +47,8 @@ fn a_static_pod_vip_carries_a_cluster_from_nothing_and_through_failures() -> Res
         // runs other clusters can do that to it. A move caused by etcd would happen on every try.
         let stays = || stays_while_etcd_is_stopped(lab);
         stays().or_else(|_| stays()).or_else(|_| stays())?;
+        spreads_connections(lab)?;
+        leaves_a_holder_without_etcd(lab)?;
         follows_the_api_server(lab)
     })
 }
@@ -100,7 +109,7 @@ fn status_names_a_missing_holder_a_certificate_without_the_vip_and_a_boot_cycle(
 
         // The fix, as `status` gives it.
         add_static_pods(lab)?;
-        await_status(lab, "is held by n1 (healthy).")?;
+        await_status(lab, "is held by n1 (healthy)")?;
         lab.upgrade(&json!({}))?;
         wait_for("the chart's VIP to go", || {
             let pods =
@@ -111,7 +120,7 @@ fn status_names_a_missing_holder_a_certificate_without_the_vip_and_a_boot_cycle(
             );
             Ok(())
         })?;
-        await_status(lab, "is held by n1 (healthy).")?;
+        await_status(lab, "is held by n1 (healthy)")?;
 
         // The static pod outlives the rest.
         lab.uninstall()?;
@@ -144,6 +153,37 @@ fn stays_while_etcd_is_stopped(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+fn spreads_connections(lab: &Lab) -> Result<()> {
+    let (holder, client) = (wait_for("one holder", || holder(lab))?, lab.outside().net()?);
+    let rule = format!(
+        "ip saddr {} ip daddr {} tcp dport 6443 tcp flags syn",
+        holder.ip(),
+        lab.node(3 - holder.number).ip()
+    );
+    let passed_on = Counter::new(lab.switch().net()?, "bridge", "forward", &[&rule])?;
+    wait_for("the other server to get its share", || {
+        let before = passed_on.packets()?;
+        (0..20).try_for_each(|_| client.connect(Transport::Tcp, (vip(), 6443)).map(drop))?;
+        let share = passed_on.packets()? - before;
+        ensure!((8..=12).contains(&share), "it got {share} of 20");
+        Ok(())
+    })
+}
+
+fn leaves_a_holder_without_etcd(lab: &Lab) -> Result<()> {
+    let old = wait_for("one holder", || holder(lab))?;
+    lab.wire().block(&format!("ip saddr {} tcp dport 2379", old.ip()))?;
+    wait_for("the VIP to move", || {
+        ensure!(holder(lab)?.number != old.number);
+        Ok(())
+    })?;
+    lab.wire().heal()?;
+    wait_for("etcd to be back", || {
+        ensure!(local_report(&old)?["warnings"] == json!([]));
+        Ok(())
+    })
+}
+
 fn await_healthy_candidates(lab: &Lab) -> Result<()> {
     lab.servers().iter().try_for_each(|server| {
         wait_for("every server's VIP process to be healthy", || {
@@ -163,12 +203,13 @@ fn follows_the_api_server(lab: &Lab) -> Result<()> {
         let url = format!("--server=https://{}", SocketAddr::new(vip(), 6443));
         lab.kubectl()?.args([&url, "get", "--raw=/readyz", "--request-timeout=2s"]).read()
     })?;
-    await_status(lab, &format!("is held by {} (healthy).", new.name))?;
+    await_status(lab, &format!("is held by {} (healthy), and balanced over 1 API server.", new.name))?;
     await_status(lab, &format!("warning on {}: this node fails the health check", old.name))
 }
 
 fn add_static_pods(lab: &Lab) -> Result<()> {
-    let manifest = lab.bootlace()?.args(["vip", "manifest", "--address", &vip().to_string()]).read()?;
+    let manifest =
+        lab.bootlace()?.args(["vip", "manifest", "--address", &vip().to_string(), "--balance"]).read()?;
     // The kubelet would take a temporary file in its folder for a second pod of that name, and start neither.
     let draft = "/etc/kubernetes/bootlace-vip.yaml";
     lab.servers().iter().try_for_each(|server| {

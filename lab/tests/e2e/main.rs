@@ -5,6 +5,7 @@ mod announcing;
 mod api_server;
 mod availability;
 mod bench;
+mod bgp;
 mod cold_boot;
 mod doctor;
 mod edge;

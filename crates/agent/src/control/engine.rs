@@ -57,8 +57,7 @@ impl Engine {
     pub fn adopt(&mut self, node: &mut NodeState, kernel: anyhow::Result<Kernel>) {
         let now = uptime();
         let started = kernel.and_then(|kernel| {
-            self.workers.start(&kernel.maps)?;
-            node.handle(Event::StillAnnounced(kernel.maps.announced()), now);
+            self.workers.start(&kernel.maps, node)?;
             self.runners
                 .extend(self.early.take().map(|early| kernel.into_runners(early)).unwrap_or_default());
             self.runners.iter_mut().for_each(|runner| runner.register(node, now));

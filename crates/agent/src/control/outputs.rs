@@ -20,13 +20,22 @@ pub struct Outputs {
     seen_health_checks: Seen,
     seen_endpoints: Seen,
     seen_lists: Seen,
+    seen_pools: Seen,
 }
 
 impl Outputs {
     pub fn new(shared: &Arc<Shared>) -> Self {
         let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let (log, seen_health_checks, seen_endpoints, seen_lists) = Default::default();
-        Self { shared: shared.clone(), started_at, log, seen_health_checks, seen_endpoints, seen_lists }
+        let (log, seen_health_checks, seen_endpoints, seen_lists, seen_pools) = Default::default();
+        Self {
+            shared: shared.clone(),
+            started_at,
+            log,
+            seen_health_checks,
+            seen_endpoints,
+            seen_lists,
+            seen_pools,
+        }
     }
 
     /// Of a change in the cluster, which the next [`Self::publish`] counts as programmed.
@@ -46,6 +55,13 @@ impl Outputs {
             figures.programming.end(is_synced);
             if self.seen_endpoints.update(node.endpoints.version()) {
                 figures.addresses = node.endpoints.by_address.keys().copied().collect();
+            }
+            if self
+                .seen_pools
+                .update(node.settings.version() + node.services.balanced.version() + node.announced.version())
+            {
+                figures.announced = node.announced.iter().map(|(address, _)| *address).collect();
+                figures.count_pools(node);
             }
         });
         if status != *shared.status.borrow() {

@@ -10,6 +10,7 @@ mod controller;
 mod devices;
 mod endpoints;
 mod firewall;
+mod health_checks;
 mod hooks;
 mod netfilter;
 mod node_maps;
@@ -31,7 +32,7 @@ use bootlace_model::report::Stage;
 use bootlace_model::settings::Settings;
 
 pub use cni_config::CniConfig;
-pub use controller::Context;
+pub use controller::{Context, DRIFT_WINDOW, map_problem};
 pub use run_dir::RunDir;
 pub use runner::{Backoff, Runner};
 pub use wireguard::WireGuard;
@@ -86,6 +87,7 @@ impl Kernel {
         vec![
             Runner::new("policy", Sync, self.policy),
             Runner::new("services", Sync, self.services),
+            Runner::new("health-checks", Sync, health_checks::HealthChecks::new(maps)),
             Runner::new("netfilter", Datapath, self.netfilter),
             Runner::new("devices", Datapath, devices::Devices),
             Runner::new("sysctls", Datapath, sysctls::Sysctls::resume()),

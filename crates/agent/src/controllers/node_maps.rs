@@ -60,6 +60,7 @@ fn facts(Context { node, network, .. }: &Context) -> Option<NodeFacts> {
         host_device: node.host.device(HOST_DEVICE)?.index,
         tunnels: node.tunnels(),
         has_policy_routing: node.host.has_policy_routing(),
+        serves_dsr: *node.services.uses_dsr,
         pod_mtu: *node.network.pod_mtu,
     })
 }
@@ -73,6 +74,7 @@ impl Controller for NodeMaps {
             + node.tunnels_version()
             + node.host.underlay_version()
             + node.restored_version()
+            + node.services.uses_dsr.version()
     }
 
     fn reconcile(&mut self, cx: &mut Context) -> Conditions {

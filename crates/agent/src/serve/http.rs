@@ -21,7 +21,7 @@ use super::connections::{Slot, Stage, accept};
 pub const BACKLOG: u16 = 4096;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub type Page = Response<Full<Bytes>>;
+pub type Page = Response<Bytes>;
 
 /// One rendering of a large page for all who ask within a second, so that a crowd of slow readers holds few.
 #[derive(Clone, Default)]
@@ -51,7 +51,7 @@ pub fn listen(port: u16) -> io::Result<TcpListener> {
 
 pub fn respond(status: u16, content_type: &'static str, body: impl Into<Bytes>) -> Page {
     let response = Response::builder().status(status).header("Content-Type", content_type);
-    response.header("X-Content-Type-Options", "nosniff").body(Full::new(body.into())).unwrap_or_default()
+    response.header("X-Content-Type-Options", "nosniff").body(body.into()).unwrap_or_default()
 }
 
 /// `answer` is given the request's path.
@@ -60,7 +60,7 @@ pub async fn serve(listener: TcpListener, answer: impl Fn(&str) -> Page + Clone 
         let answer = answer.clone();
         let service = service_fn(move |request| {
             slot.advance(Stage::Requested);
-            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path())))
+            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path()).map(Full::new)))
         });
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new()).keep_alive(false).max_buf_size(16 * 1024);

@@ -1,4 +1,4 @@
-//! The agent's metrics. Every label takes its values from a fixed list.
+//! The agent's metrics. Every label takes its values from a fixed list, or from the chart's values.
 
 use std::sync::atomic::AtomicU64;
 
@@ -84,10 +84,36 @@ pub fn encode(report: &Report, figures: &Figures) -> String {
         ConstCounter::new(figures.audited),
     );
 
+    register_announcing(&mut registry, report, figures);
+
     let mut text = String::new();
     // Writing to a String cannot fail.
     let _ = prometheus_text::encode(&mut text, &registry);
     text
+}
+
+fn register_announcing(registry: &mut Registry, report: &Report, figures: &Figures) {
+    type OfPool = [(&'static str, String); 2];
+    let (used, capacity) = <(Family<OfPool, Gauge>, Family<OfPool, Gauge<f64, AtomicU64>>)>::default();
+    for ((pool, family), (count, size)) in &figures.pools {
+        // The encoder escapes nothing.
+        let labels = [("pool", pool.replace(['"', '\\', '\n'], "_")), ("family", family.to_string())];
+        used.get_or_create(&labels).set((*count).into());
+        capacity.get_or_create(&labels).set(*size);
+    }
+    registry.register("pool_addresses", "Addresses of a pool that Services have", used);
+    registry.register("pool_addresses_capacity", "Addresses that a pool has", capacity);
+
+    let announced = gauges("address", figures.announced.iter().map(|address| (address, 1)));
+    registry.register("l2_announced", "Addresses that this node answers ARP or NDP for", announced);
+    let established = gauges("peer", report.bgp.iter().map(|session| (session.peer, session.established)));
+    registry.register("bgp_session_up", "Whether a BGP session is established", established);
+    let routes = gauges("peer", report.bgp.iter().map(|session| (session.peer, session.route_count as i64)));
+    registry.register("bgp_advertised_routes", "Routes that a router has been told", routes);
+    let bfd = gauges("peer", report.bgp.iter().filter_map(|session| Some((session.peer, session.bfd?))));
+    registry.register("bfd_session_up", "Whether BFD with a router is up", bfd);
+    let held = gauges("address", report.vips.iter().map(|vip| (vip.address, vip.held_here)));
+    registry.register("vip_held", "Whether this node holds a control-plane VIP", held);
 }
 
 #[cfg(test)]
@@ -99,7 +125,7 @@ mod tests {
 
     use bootlace_datapath::bpf::Usage;
     use bootlace_model::reason::Reason;
-    use bootlace_model::report::{Stage, StageReport};
+    use bootlace_model::report::{SessionReport, Stage, StageReport, VipReport};
 
     use super::*;
 
@@ -110,11 +136,18 @@ mod tests {
                 .map(|stage| StageReport { stage, done: stage < Stage::Kubelet, problem: None })
                 .into(),
             pod_cidrs: vec!["10.42.0.0/24".parse().unwrap(), "fd00::/64".parse().unwrap()],
+            bgp: vec![SessionReport {
+                bfd: Some(true),
+                ..SessionReport::down([192, 0, 2, 1].into(), 1, "", "")
+            }],
+            vips: vec![VipReport::absent([192, 0, 2, 9].into())],
             ..Report::default()
         };
         let mut figures = Figures {
             api_failovers: 2,
             audited: 5,
+            announced: vec![[192, 0, 2, 7].into()],
+            pools: [(("dmz".into(), net::Family::V4), (3, 16.0))].into(),
             maps: vec![Usage { map: "flows", entries: 6, capacity: 8 }],
             drops: vec![("no_backend", 3)],
             problems: [(Reason::MapFull, 1)].into(),
@@ -156,6 +189,8 @@ mod tests {
             (r#"pod_addresses_capacity{family="IPv6"}"#, 2f64.powi(64)),
             (r#"programming_duration_seconds_bucket{le="2.5"}"#, 0.0),
             ("programming_duration_seconds_count", 1.0),
+            (r#"pool_addresses{pool="dmz",family="IPv4"}"#, 3.0),
+            (r#"bgp_session_up{peer="192.0.2.1"}"#, 0.0),
         ] {
             assert_eq!(value(series), Some(expected), "{series} in\n{page}");
         }

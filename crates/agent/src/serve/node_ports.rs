@@ -58,7 +58,7 @@ fn adjust(servers: &mut BTreeMap<u16, AbortHandle>, checks: &watch::Receiver<Hea
     problems
 }
 
-fn answer(check: Option<&HealthCheck>) -> Page {
+pub fn answer(check: Option<&HealthCheck>) -> Page {
     let endpoints = check.map_or(0, |check| check.local_endpoints);
     let body = json!({"service": check.map(|check| &check.service), "localEndpoints": endpoints, "serviceProxyHealthy": true});
     let mut response = respond(if endpoints > 0 { 200 } else { 503 }, "application/json", body.to_string());

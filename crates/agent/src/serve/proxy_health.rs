@@ -7,7 +7,7 @@ use bootlace_model::report::Stage;
 use bootlace_model::services::PROXY_HEALTH_PORT;
 use serde_json::json;
 
-use super::http::{listen, respond, serve};
+use super::http::{Page, listen, respond, serve};
 use crate::shared::Shared;
 
 /// kube-proxy holds the port for as long as it runs, and answers there itself.
@@ -20,18 +20,18 @@ pub async fn run(shared: Arc<Shared>) {
             Err(_) => tokio::time::sleep(RETRY).await,
         }
     };
-    let answer = move |path: &str| {
+    let route = move |path: &str| {
         // An API outage is no reason to take every node out of the balancer.
         let serves =
             shared.status.borrow().report.stages.iter().any(|it| it.stage == Stage::Datapath && it.done);
         match path {
-            "/healthz" | "/livez" => respond(
-                if serves { 200 } else { 503 },
-                "application/json",
-                json!({"healthy": serves}).to_string(),
-            ),
+            "/healthz" | "/livez" => answer(serves),
             _ => respond(404, "text/plain; charset=utf-8", "try /healthz\n"),
         }
     };
-    serve(listener, answer).await;
+    serve(listener, route).await;
+}
+
+pub fn answer(serves: bool) -> Page {
+    respond(if serves { 200 } else { 503 }, "application/json", json!({"healthy": serves}).to_string())
 }

@@ -1,24 +1,28 @@
-//! The work that must not hold up the control loop: scans of maps, probes, flow events and calls to the API.
+//! The work that must not hold up the control loop: scans of maps, probes, announcing, flow events and calls to the API.
 
+mod bgp;
 mod conntrack;
+mod election;
 mod enrich;
 mod flow_events;
 mod probes;
 pub mod publish;
 pub mod vip;
 
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
 use bootlace_cluster::Api;
 use bootlace_datapath::bpf::Maps;
 use bootlace_datapath::prober::Prober;
+use bootlace_datapath::uptime;
 use bootlace_flows::Batch;
 use bootlace_model::node::{Action, Event, NodeState};
 use bootlace_model::objects::Name;
 use bootlace_model::probes::Request;
-use bootlace_vip::GarpSender;
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use crate::shared::Shared;
 
@@ -30,23 +34,34 @@ pub struct Workers {
     runtime: Handle,
     /// `None` if flows are off.
     flows: Option<tokio::sync::mpsc::Sender<Batch>>,
+    bgp: watch::Sender<bgp::Wanted>,
     started: Option<Started>,
 }
 
 struct Started {
     probes: mpsc::Sender<Vec<Request>>,
     conntrack: mpsc::Sender<conntrack::Job>,
-    garp: GarpSender,
+    election: election::Handle,
 }
 
 impl Workers {
-    pub fn new(shared: &Arc<Shared>, api: Api, flows: Option<tokio::sync::mpsc::Sender<Batch>>) -> Self {
-        Self { shared: shared.clone(), api, runtime: Handle::current(), flows, started: None }
+    pub fn new(
+        shared: &Arc<Shared>,
+        api: Api,
+        flows: Option<tokio::sync::mpsc::Sender<Batch>>,
+        bgp_secrets: PathBuf,
+    ) -> Self {
+        let (bgp, wanted) = watch::channel(bgp::Wanted::default());
+        tokio::spawn(bgp::run(wanted, bgp_secrets, shared.clone()));
+        Self { shared: shared.clone(), api, runtime: Handle::current(), flows, bgp, started: None }
     }
 
     /// Starts those that need the maps.
-    pub fn start(&mut self, maps: &Arc<Maps>) -> anyhow::Result<()> {
-        let (prober, garp) = (Prober::open()?, GarpSender::open()?);
+    pub fn start(&mut self, maps: &Arc<Maps>, node: &mut NodeState) -> anyhow::Result<()> {
+        let (prober, (election, inbox)) = (Prober::open()?, election::channel()?);
+        let (resumed, announced) = election::resume(&node.cluster.me.name, maps);
+        node.handle(announced, uptime());
+        self.spawn("election", maps, move |maps, shared| election::run(resumed, &inbox, maps, shared))?;
         let ((probes, requests), (conntrack, jobs)) = (mpsc::channel(), mpsc::channel());
         self.spawn("probes", maps, move |maps, shared| probes::run(prober, &requests, maps, shared))?;
         self.spawn("conntrack", maps, move |maps, shared| conntrack::run(&jobs, maps, shared))?;
@@ -54,7 +69,7 @@ impl Workers {
             self.spawn("flow-events", maps, move |maps, shared| flow_events::run(&observer, maps, shared))?;
         }
         self.shared.maps.get_or_init(|| maps.clone());
-        self.started = Some(Started { probes, conntrack, garp });
+        self.started = Some(Started { probes, conntrack, election });
         Ok(())
     }
 
@@ -63,7 +78,7 @@ impl Workers {
     }
 
     pub fn perform(&mut self, action: Action, node: &NodeState) {
-        let Some(Started { probes, conntrack, garp }) = &mut self.started else { return };
+        let Some(Started { probes, conntrack, election }) = &self.started else { return };
         match action {
             Action::Probe(requests) => drop(probes.send(requests)),
             Action::FlushConntrack(freed) => {
@@ -76,12 +91,8 @@ impl Workers {
             Action::UpdateAddressOwners { changed, gap } => {
                 drop(conntrack.send(conntrack::Job { changed, gap, ..Default::default() }));
             }
-            // Without it clients still learn, when their cached entry goes stale.
-            Action::Announce(address) => {
-                node.links_for(address)
-                    .iter()
-                    .for_each(|device| _ = garp.announce(address, device.index, device.mac));
-            }
+            Action::Elect { candidacies, is_all } => election.send((candidacies, is_all)),
+            Action::Advertise => _ = self.bgp.send_replace(bgp::Wanted::of(node)),
             Action::AskAboutSandbox(pod, uid) => {
                 self.runtime.spawn(ask_about_sandbox(self.api.clone(), pod, uid, self.shared.clone()));
             }

@@ -18,6 +18,9 @@ const BUSY_POLL: Duration = Duration::from_secs(1);
 /// How long after its last packet a peer still counts as having traffic.
 const BUSY_FOR: Duration = Duration::from_secs(10);
 
+/// So that an agent which has died does not pass for one that reaches the API server.
+const IN_SYNC_FOR: Duration = Duration::from_secs(4);
+
 pub fn run(mut prober: Prober<Request>, requests: &Receiver<Vec<Request>>, maps: &Maps, shared: &Shared) {
     let (mut busy, mut busy_read_at) = (HashSet::new(), Duration::ZERO);
     loop {
@@ -34,6 +37,9 @@ pub fn run(mut prober: Prober<Request>, requests: &Receiver<Vec<Request>>, maps:
         }
         if now >= busy_read_at + BUSY_POLL {
             busy_read_at = now;
+            if shared.status.borrow().report.api.is_some() {
+                maps.set_in_sync_until(now + IN_SYNC_FOR);
+            }
             let before = std::mem::replace(&mut busy, maps.peers_used_since(now.saturating_sub(BUSY_FOR)));
             if busy != before {
                 shared.tell_blocking(Event::BusyPeers(busy.clone()));

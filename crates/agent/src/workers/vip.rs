@@ -59,7 +59,7 @@ fn summarize(
 ) -> (Vec<VipReport>, Vec<Problem>) {
     let mut vips: Vec<_> = readings.iter().flatten().map(Reading::for_status).collect();
     let absent = expected.filter(|address| vips.iter().all(|vip| vip.address != *address));
-    vips.extend(absent.map(|address| VipReport { address, held_here: false, holder: None, health: None }));
+    vips.extend(absent.map(VipReport::absent));
     let cycles = readings.iter().flatten().filter_map(|reading| reading.boot_cycle(dialled));
     (vips, readings.iter().flat_map(report::problems_of).chain(cycles).collect())
 }

@@ -35,6 +35,13 @@ pub fn node(name: &str, address: &str, pod_cidr: &str, key: Option<PublicKey>) -
     })
 }
 
+pub fn merge(object: &mut Value, patch: Value) {
+    match patch {
+        Value::Object(fields) => fields.into_iter().for_each(|(key, value)| merge(&mut object[key], value)),
+        other => *object = other,
+    }
+}
+
 impl Objects {
     pub fn apply(&mut self, kind: &str, name: Name, mut object: Value) -> Result<Update> {
         let metadata = &mut object["metadata"];

@@ -16,7 +16,7 @@ pub fn table(node: &NodeState, what: &str) -> Result<Vec<String>> {
             .map(|(net, range)| format!("{net} {:?}, source NAT {:?}", range.kind, range.source_nat))
             .collect(),
         "frontends" => frontends(node),
-        "announced" => node.monitor.announced().iter().map(IpAddr::to_string).collect(),
+        "announced" => announced(node),
         "mtu" => vec![node.network.pod_mtu.to_string()],
         "status" => status(node),
         _ => bail!("there is no such table"),
@@ -56,6 +56,17 @@ fn route(node: &NodeState, route: &Route) -> String {
     };
     let via = hop.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();
     format!("{}{via} dev {device}", route.destination)
+}
+
+fn announced(node: &NodeState) -> Vec<String> {
+    let candidacies = node.announce.candidacies.iter().map(|(address, candidacy)| {
+        let devices =
+            Vec::from_iter(candidacy.links.iter().map(|link| &*node.host.devices[&link.index].name));
+        let role =
+            if candidacy.may_claim { format!("rank {}", candidacy.rank) } else { "only keeps it".into() };
+        format!("{address} on {}: {:?}, {role}", devices.join(" "), candidacy.fitness)
+    });
+    candidacies.chain(node.announce.routes.keys().map(|route| format!("{route} by BGP"))).collect()
 }
 
 fn frontends(node: &NodeState) -> Vec<String> {

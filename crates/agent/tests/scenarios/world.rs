@@ -12,7 +12,8 @@ use bootlace_model::network::Path;
 use bootlace_model::node::{Action, Conditions, Event, NodeState, NotAdmitted};
 use bootlace_model::objects::{Name, Update};
 use bootlace_model::probes::{Outcome, ProbePath, Request};
-use bootlace_model::report::{ApiPath, ApiState, Encryption, Stage};
+use bootlace_model::reason::Reason;
+use bootlace_model::report::{ApiPath, ApiState, Encryption, Problem, Stage};
 use bootlace_model::settings::{Current, Live, resolve};
 use ipnet::IpNet;
 use serde_json::Value;
@@ -36,7 +37,7 @@ pub struct World {
     settings: Current,
     /// Whether the agent has listed the objects, and so hears of changes.
     is_watching: bool,
-    /// By peer: `all`, `native`, or a size from which on probes are lost.
+    /// By peer: `all`, `native`, `api` if it has no API server either, or a size from which on probes are lost.
     losses: BTreeMap<Name, String>,
     now: Duration,
 }
@@ -80,13 +81,18 @@ impl World {
             ["rule", "lookup", table] => self.kernel.rule(table.parse()?),
             ["node", node, address, pod_cidr, ref options @ ..] => {
                 let key = option(options, "key").map(str::parse).transpose()?.map(key);
-                self.apply("Node", node, cluster::node(node, address, pod_cidr, key))?;
+                let mut object = cluster::node(node, address, pod_cidr, key);
+                if !body.is_empty() {
+                    cluster::merge(&mut object, yaml(body)?);
+                }
+                self.apply("Node", node, object)?;
             }
             ["apply", kind, object] => self.apply(kind, object, yaml(body)?)?,
             ["delete", kind, object] => {
                 self.objects.delete(kind, name(object)).map(|update| self.watch(update))?
             }
             ["list"] => self.list()?,
+            ["cut-api"] => self.cut_api(),
             ["restart"] => self.restart(),
             ["add", pod] => output.push(self.add(name(pod))),
             ["del", pod] => self.del(&name(pod))?,
@@ -145,6 +151,14 @@ impl World {
         Ok(())
     }
 
+    /// Until the next `list`.
+    fn cut_api(&mut self) {
+        let path = Err(Problem::new(Reason::ApiNotFound, "no answer", ""));
+        let (server, addresses, warnings, failovers) = Default::default();
+        self.tell(Event::Api(ApiState { path, server, addresses, warnings, failovers }));
+        self.is_watching = false;
+    }
+
     /// The next agent has what the last one stored, and no API server until `list`.
     fn restart(&mut self) {
         let next = NodeState::new(
@@ -159,7 +173,6 @@ impl World {
             .all
             .values()
             .for_each(|endpoint| self.tell(Event::EndpointAdded(Box::new(endpoint.clone()))));
-        self.tell(Event::StillAnnounced(last.monitor.announced().iter().copied().collect()));
         let stored = serde_json::to_string(&last.checkpoint()).unwrap();
         self.tell(Event::Restored(serde_json::from_str(&stored).unwrap()));
     }
@@ -264,12 +277,13 @@ impl World {
 
     fn outcome(&self, Request { peer, probe, .. }: &Request) -> Outcome {
         let is_native = match probe.path {
-            ProbePath::Routed => self.node.monitor.proven().contains_key(peer),
+            ProbePath::Routed | ProbePath::IfInSync => self.node.monitor.proven().contains_key(peer),
             path => path != ProbePath::Tunnel,
         };
         let is_lost = self.losses.get(peer).is_some_and(|what| match what.as_str() {
             "all" => true,
             "native" => is_native,
+            "api" => probe.path == ProbePath::IfInSync,
             size => size.parse().is_ok_and(|size| probe.size >= size),
         });
         let plan = &self.node.network.peers[peer];

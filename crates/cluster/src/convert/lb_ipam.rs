@@ -1,13 +1,21 @@
 //! What the assignment of LoadBalancer addresses reads: Services, and all that they must keep clear of.
 
-use bootlace_model::lb_ipam::{Applicant, CLASS, CONDITION, Condition, REQUEST_ANNOTATION, Reserved, Wish};
+use std::collections::BTreeMap;
+
+use bootlace_model::lb_ipam::{Applicant, CONDITION, Condition, Reserved, Wish};
 use bootlace_model::net::Family;
 use bootlace_model::objects::Name;
 use serde::Deserialize;
 
-use super::service::{Labels, LoadBalancer};
-use super::{Converted, Fields, Metadata, node, parse_address, read, service_ranges, split_list};
+use super::lb_annotations::Annotations;
+use super::service::{LoadBalancer, Port};
+use super::{Converted, Fields, Metadata, node, parse_address, read, service_ranges};
 
+const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
+
+type Labels = BTreeMap<Box<str>, Box<str>>;
+
+#[derive(PartialEq)]
 pub struct VersionedApplicant {
     pub version: String,
     pub service: Applicant,
@@ -22,16 +30,10 @@ struct Wire {
 }
 
 #[derive(Default, Deserialize)]
-struct Annotations {
-    #[serde(rename = "bootlace.io/load-balancer-ips")]
-    requested: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Spec {
     r#type: String,
-    load_balancer_class: Option<String>,
+    load_balancer_class: Option<Box<str>>,
     #[serde(rename = "loadBalancerIP")]
     load_balancer_ip: Option<String>,
     #[serde(rename = "clusterIPs")]
@@ -39,6 +41,9 @@ struct Spec {
     #[serde(rename = "externalIPs")]
     external_ips: Option<Vec<String>>,
     ip_family_policy: String,
+    external_traffic_policy: String,
+    ports: Option<Vec<Port>>,
+    selector: Option<Labels>,
 }
 
 #[derive(Default, Deserialize)]
@@ -64,23 +69,31 @@ pub fn applicant(json: &str) -> Option<Converted<VersionedApplicant>> {
     read(json, convert, unreadable)
 }
 
-fn convert(Wire { metadata, spec, status }: Wire) -> Converted<VersionedApplicant> {
+fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<VersionedApplicant> {
     let addresses = |texts: &Option<Vec<String>>| Fields::default().addresses("", texts.iter().flatten());
     let cluster_ips = addresses(&spec.cluster_ips);
-    let is_ours = spec.r#type == "LoadBalancer"
-        && spec.load_balancer_class.as_ref().is_none_or(|class| class == CLASS)
-        && metadata.labels.as_ref().is_none_or(|labels| labels.proxy_name.is_none());
-    let wish = is_ours.then(|| {
-        let mut fields = Fields::default();
-        let annotation =
-            metadata.annotations.as_ref().and_then(|annotations| annotations.requested.as_deref());
-        let mut requested =
-            fields.addresses("spec.loadBalancerIP", split_list(spec.load_balancer_ip.as_deref()));
-        requested.extend(fields.addresses(REQUEST_ANNOTATION, split_list(annotation)));
+    let labels = metadata.labels.take().unwrap_or_default();
+    let wish = (spec.r#type == "LoadBalancer" && !labels.contains_key(PROXY_NAME)).then(|| {
+        let (mut fields, annotations) = (Fields::default(), metadata.annotations.take().unwrap_or_default());
+        // Cilium's pools select by these as if they were labels.
+        let names = [
+            ("io.kubernetes.service.namespace", &*metadata.namespace),
+            ("io.kubernetes.service.name", &*metadata.name),
+        ];
+        let port = |port: &Port| {
+            Some((port.port.try_into().ok()?, Fields::default().protocol("", port.protocol.as_deref())?))
+        };
         Wish {
+            class: spec.load_balancer_class.clone(),
+            labels: labels.iter().map(|(key, value)| (&**key, &**value)).chain(names).collect(),
             families: cluster_ips.iter().copied().map(Family::of).collect(),
             needs_every_family: spec.ip_family_policy == "RequireDualStack",
-            requested,
+            requested: annotations.requested(spec.load_balancer_ip.as_deref(), &mut fields),
+            pool: annotations.pool(),
+            sharing: annotations.sharing(),
+            ports: spec.ports.iter().flatten().filter_map(port).collect(),
+            local_backends: (spec.external_traffic_policy == "Local")
+                .then(|| spec.selector.iter().flatten().collect()),
             flaw: fields.flaws.into_iter().next(),
         }
     });

@@ -5,6 +5,7 @@
 
 mod cluster_cidr;
 mod config_map;
+mod lb_annotations;
 mod lb_ipam;
 mod node;
 mod pod;
@@ -133,6 +134,14 @@ impl Fields {
         values.dedup();
         values.shrink_to_fit();
         values
+    }
+
+    /// One of an enum's variants, in any letter case.
+    fn word<T: DeserializeOwned>(&mut self, field: &str, text: &Option<String>, expected: &str) -> Option<T> {
+        let text = text.as_ref()?;
+        serde_json::from_value(text.trim().to_lowercase().into())
+            .ok()
+            .or_else(|| self.flaw(field, text, expected))
     }
 
     fn port(&mut self, field: &str, number: i64) -> Option<u16> {

@@ -1,23 +1,30 @@
 //! Nodes.
 
-use bootlace_model::objects::{KubeletStatus, NetworkUnavailable, Node, NodeClaim};
+use std::collections::BTreeMap;
+
+use bootlace_model::objects::{KubeletStatus, NetworkUnavailable, Node, NodeClaim, Presence};
 use serde::Deserialize;
 
 use super::{Converted, Fields, Metadata, cluster_cidr, read, split_list};
-use crate::{KEY_ANNOTATION, POD_CIDRS_ANNOTATION, UNDERLAY_ANNOTATION, WIREGUARD_PORT_ANNOTATION};
+use crate::{
+    KEY_ANNOTATION, POD_CIDRS_ANNOTATION, POOL_LINKS_ANNOTATION, UNDERLAY_ANNOTATION,
+    WIREGUARD_PORT_ANNOTATION,
+};
+
+const ZONE: &str = "topology.kubernetes.io/zone";
+const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+const TAINTS_OF_LEAVING: [&str; 3] = [
+    "ToBeDeletedByClusterAutoscaler",
+    "node.kubernetes.io/out-of-service",
+    "node.cloudprovider.kubernetes.io/shutdown",
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Wire {
-    metadata: Metadata<Labels, Annotations>,
+    metadata: Metadata<BTreeMap<Box<str>, Box<str>>, Annotations>,
     spec: Spec,
     status: Status,
-}
-
-#[derive(Default, Deserialize)]
-struct Labels {
-    #[serde(rename = "topology.kubernetes.io/zone")]
-    zone: Option<Box<str>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -36,12 +43,22 @@ struct Annotations {
     wireguard_port: Option<String>,
     #[serde(rename = "bootlace.io/wireguard-optional")]
     wireguard_optional: Option<String>,
+    #[serde(rename = "bootlace.io/pool-links")]
+    pool_links: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 struct Spec {
     #[serde(rename = "podCIDRs")]
     pod_cidrs: Option<Vec<String>>,
+    unschedulable: Option<bool>,
+    taints: Option<Vec<Taint>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Taint {
+    key: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -97,6 +114,10 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
             .map(|entry| &entry.address)
     };
     let condition = |kind: &str| status.conditions.iter().flatten().find(|entry| entry.r#type == kind);
+    let labels = metadata.labels.take().unwrap_or_default();
+    let is_leaving = spec.unschedulable == Some(true)
+        || labels.contains_key(EXCLUDED)
+        || spec.taints.iter().flatten().any(|taint| TAINTS_OF_LEAVING.contains(&&*taint.key));
     let node = Node {
         uid: metadata.uid.clone(),
         created: metadata.creation_timestamp.take().unwrap_or_default(),
@@ -106,7 +127,14 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
         external_ips: fields.addresses("status.addresses", addresses("ExternalIP")),
         kubelet_port: (status.daemon_endpoints.as_ref())
             .and_then(|endpoints| endpoints.kubelet_endpoint.port.try_into().ok()),
-        zone: metadata.labels.take().and_then(|labels| labels.zone).filter(|zone| !zone.is_empty()),
+        zone: labels.get(ZONE).filter(|zone| !zone.is_empty()).cloned(),
+        labels: labels.into_iter().collect(),
+        presence: match condition("Ready") {
+            Some(ready) if ready.status == "Unknown" => Presence::Lost,
+            Some(ready) if ready.message.contains("node is shutting down") => Presence::Leaving,
+            _ if is_leaving => Presence::Leaving,
+            _ => Presence::Present,
+        },
         claim: NodeClaim {
             underlay: fields.addresses(UNDERLAY_ANNOTATION, split_list(annotations.underlay.as_deref())),
             pod_cidrs: fields.ranges(POD_CIDRS_ANNOTATION, split_list(annotations.pod_cidrs.as_deref())),
@@ -117,6 +145,7 @@ fn convert(Wire { mut metadata, spec, status }: Wire) -> Converted<Node> {
                 text.parse().ok().or_else(|| fields.flaw(WIREGUARD_PORT_ANNOTATION, &text, "a port"))
             }),
             wireguard_is_optional: annotations.wireguard_optional.as_deref() == Some("true"),
+            pool_links: fields.ranges(POOL_LINKS_ANNOTATION, split_list(annotations.pool_links.as_deref())),
         },
         kubelet: condition("Ready").map(verdict).unwrap_or_default(),
         network_unavailable: condition("NetworkUnavailable").map(|condition| NetworkUnavailable {

@@ -1,8 +1,6 @@
 //! NetworkPolicies. Whatever cannot be read isolates more, and allows less.
 
-use std::collections::BTreeMap;
-
-use bootlace_model::labels::{Requirement, Selector, Test};
+use bootlace_model::labels::{LabelSelector, Selector};
 use bootlace_model::policy::{Namespaces, Peer, Policy, Port, Rule};
 use serde::Deserialize;
 
@@ -18,7 +16,7 @@ struct Wire {
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Spec {
-    pod_selector: Option<WireSelector>,
+    pod_selector: Option<LabelSelector>,
     policy_types: Option<Vec<String>>,
     ingress: Option<Vec<WireRule>>,
     egress: Option<Vec<WireRule>>,
@@ -35,8 +33,8 @@ struct WireRule {
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct WirePeer {
-    pod_selector: Option<WireSelector>,
-    namespace_selector: Option<WireSelector>,
+    pod_selector: Option<LabelSelector>,
+    namespace_selector: Option<LabelSelector>,
     ip_block: Option<IpBlock>,
 }
 
@@ -45,21 +43,6 @@ struct WirePeer {
 struct IpBlock {
     cidr: String,
     except: Option<Vec<String>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-struct WireSelector {
-    match_labels: Option<BTreeMap<Box<str>, Box<str>>>,
-    match_expressions: Option<Vec<Expression>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Expression {
-    key: Box<str>,
-    operator: String,
-    values: Option<Vec<Box<str>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -166,21 +149,10 @@ impl Fields {
         }
     }
 
-    fn selector(&mut self, selector: WireSelector) -> Option<Selector> {
-        let labels = selector.match_labels.into_iter().flatten();
-        let equalities = labels.map(|(key, value)| Some(Requirement { key, test: Test::In(vec![value]) }));
-        let expressions =
-            selector.match_expressions.into_iter().flatten().map(|Expression { key, operator, values }| {
-                let test = match &*operator {
-                    "In" => Test::In(values.unwrap_or_default()),
-                    "NotIn" => Test::NotIn(values.unwrap_or_default()),
-                    "Exists" => Test::Exists,
-                    "DoesNotExist" => Test::DoesNotExist,
-                    other => return self.flaw("operator", other, "In, NotIn, Exists or DoesNotExist"),
-                };
-                Some(Requirement { key, test })
-            });
-        equalities.chain(expressions).collect::<Option<_>>().map(Selector)
+    fn selector(&mut self, selector: LabelSelector) -> Option<Selector> {
+        selector
+            .compile()
+            .map_or_else(|operator| self.flaw("operator", &operator, LabelSelector::OPERATORS), Some)
     }
 }
 

@@ -20,15 +20,19 @@ struct Wire {
 }
 
 #[derive(Default, Deserialize)]
-pub(super) struct Labels {
+struct Labels {
     #[serde(rename = "service.kubernetes.io/service-proxy-name")]
-    pub proxy_name: Option<String>,
+    proxy_name: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 struct Annotations {
     #[serde(rename = "service.beta.kubernetes.io/load-balancer-source-ranges")]
     source_ranges: Option<String>,
+    #[serde(rename = "service.cilium.io/forwarding-mode")]
+    forwarding_mode: Option<String>,
+    #[serde(rename = "service.cilium.io/lb-algorithm")]
+    algorithm: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -52,10 +56,10 @@ struct Spec {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Port {
+pub(super) struct Port {
     name: Box<str>,
-    protocol: Option<String>,
-    port: i64,
+    pub protocol: Option<String>,
+    pub port: i64,
     node_port: i64,
 }
 
@@ -117,6 +121,7 @@ fn model(wire: &Wire) -> Service {
     let external_policy = policy(&spec.external_traffic_policy);
     let is_checked =
         is_balanced && external_policy == TrafficPolicy::Local && spec.health_check_node_port != 0;
+    let annotations = metadata.annotations.as_ref();
     let timeout = || spec.session_affinity_config.as_ref()?.client_ip.as_ref()?.timeout_seconds;
     Service {
         uid: metadata.uid.clone(),
@@ -132,6 +137,11 @@ fn model(wire: &Wire) -> Service {
         external_policy,
         affinity_seconds: (spec.session_affinity == "ClientIP")
             .then(|| timeout().unwrap_or(DEFAULT_AFFINITY_SECONDS)),
+        algorithm: annotations
+            .and_then(|it| fields.word("service.cilium.io/lb-algorithm", &it.algorithm, "random or maglev")),
+        forwarding_mode: annotations.and_then(|it| {
+            fields.word("service.cilium.io/forwarding-mode", &it.forwarding_mode, "snat, dsr or hybrid")
+        }),
         cluster_ips,
         flaws: fields.flaws,
     }

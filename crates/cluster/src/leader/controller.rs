@@ -9,29 +9,36 @@ use bootlace_model::report::Problem;
 use bootlace_model::settings::Settings;
 use hyper::StatusCode;
 use tokio::sync::{mpsc, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::lease::Role;
 use crate::api::Api;
 use crate::link::Failure;
 
 const RETRY: Duration = Duration::from_secs(2);
-const QUEUE: usize = 64;
+/// So that a burst of changes costs few reconciliations.
+const BATCH_TIME: Duration = Duration::from_millis(20);
+const QUEUE: usize = 1024;
 
 /// What is wrong, by the setting that turns the controller on.
 pub type IpamProblems = BTreeMap<&'static str, Problem>;
 
-pub trait Controller {
+pub trait Controller: Sized {
     const SETTING: &str;
-    /// An event only says when to reconcile. Decisions are made from fresh lists.
     type Event;
-    /// What a reconciliation saw, by which later events are filtered.
-    type Observed;
 
     fn is_wanted(settings: &Settings) -> bool;
-    fn watch(api: &Api, events: mpsc::Sender<Self::Event>);
-    async fn reconcile(context: &Context) -> anyhow::Result<(Self::Observed, Option<Problem>)>;
-    fn is_relevant(settings: &Settings, event: Self::Event, observed: &Self::Observed) -> bool;
+    /// Starts its watches.
+    async fn start(context: &Context, events: mpsc::Sender<Self::Event>) -> anyhow::Result<Self>;
+    /// Returns whether the event calls for a reconciliation.
+    fn observe(&mut self, settings: &Settings, event: Self::Event) -> bool;
+    async fn reconcile(&mut self, context: &Context) -> anyhow::Result<Outcome>;
+}
+
+pub enum Outcome {
+    Done(Option<Problem>),
+    /// Someone else has written the ledger, who may have known newer objects. The controller starts afresh.
+    Overtaken,
 }
 
 pub struct Context<'a> {
@@ -59,24 +66,45 @@ impl Context<'_> {
     }
 
     async fn lead<C: Controller>(&self) {
-        let (sender, mut events) = mpsc::channel(QUEUE);
-        C::watch(self.api, sender);
         loop {
-            match C::reconcile(self).await {
-                Ok((observed, problem)) => {
-                    self.report::<C>(problem);
-                    while let Some(event) = events.recv().await
-                        && !C::is_relevant(self.settings, event, &observed)
-                    {}
-                    while events.try_recv().is_ok() {}
-                }
+            let (sender, events) = mpsc::channel(QUEUE);
+            match C::start(self, sender).await {
+                Ok(controller) => self.follow(controller, events).await,
                 Err(error) => {
-                    if !error.downcast_ref().is_some_and(is_transient) {
-                        self.report::<C>(Some(failed::<C>(&format!("{error:#}"))));
-                    }
-                    let _ = timeout(RETRY, async { while events.recv().await.is_some() {} }).await;
+                    self.report_failure::<C>(&error);
+                    sleep(RETRY).await;
                 }
             }
+        }
+    }
+
+    /// Returns when the controller is overtaken.
+    async fn follow<C: Controller>(&self, mut controller: C, mut events: mpsc::Receiver<C::Event>) {
+        loop {
+            let pause = match controller.reconcile(self).await {
+                Ok(Outcome::Overtaken) => return,
+                Ok(Outcome::Done(problem)) => {
+                    self.report::<C>(problem);
+                    while let Some(event) = events.recv().await
+                        && !controller.observe(self.settings, event)
+                    {}
+                    BATCH_TIME
+                }
+                Err(error) => {
+                    self.report_failure::<C>(&error);
+                    RETRY
+                }
+            };
+            let until = Instant::now() + pause;
+            while let Ok(Some(event)) = timeout_at(until, events.recv()).await {
+                controller.observe(self.settings, event);
+            }
+        }
+    }
+
+    fn report_failure<C: Controller>(&self, error: &anyhow::Error) {
+        if !error.downcast_ref().is_some_and(is_transient) {
+            self.report::<C>(Some(failed::<C>(&format!("{error:#}"))));
         }
     }
 
@@ -90,8 +118,12 @@ impl Context<'_> {
 }
 
 fn is_transient(failure: &Failure) -> bool {
-    matches!(failure, Failure::Connection(_))
-        || [StatusCode::CONFLICT, StatusCode::NOT_FOUND].into_iter().any(|status| failure.is(status))
+    matches!(failure, Failure::Connection(_)) || is_outdated(failure)
+}
+
+/// Whether a write failed because its object has changed or gone.
+pub fn is_outdated(failure: &Failure) -> bool {
+    [StatusCode::CONFLICT, StatusCode::NOT_FOUND].into_iter().any(|status| failure.is(status))
 }
 
 fn failed<C: Controller>(why: &str) -> Problem {

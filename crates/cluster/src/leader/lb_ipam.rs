@@ -1,106 +1,143 @@
 //! Gives addresses from `loadBalancer.pools` to LoadBalancer Services.
+//!
+//! It decides from what its watches have told it. They begin after it has read the ledger, so they know every
+//! Service that the ledger does, for as long as nobody else writes to that.
 
 use std::collections::BTreeMap;
 
-use bootlace_model::lb_ipam::{self, ASSIGNED, Applicant, CONDITION, Condition, Edit, Reserved};
+use bootlace_model::labels::Labels;
+use bootlace_model::lb_ipam::{
+    self, ASSIGNED, Applicant, CONDITION, Condition, Edit, Inputs, Ledger, Reserved,
+};
 use bootlace_model::objects::{Change, Name};
-use bootlace_model::report::{Problem, Subject};
+use bootlace_model::report::Subject;
 use bootlace_model::settings::Settings;
+use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::controller::{Context, Controller};
+use super::controller::{Context, Controller, Outcome, is_outdated};
 use super::ledger::Page;
-use crate::api::Api;
 use crate::convert::VersionedApplicant;
 use crate::link::{Failure, Request};
 use crate::watch::{Collection, follow};
 
-pub struct LoadBalancerIpam;
+const LEDGER: &str = "load-balancers.json";
+const WRITES_AT_ONCE: usize = 8;
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "nearly all events are of Services, so a box would save nothing"
-)]
 pub enum Event {
-    Service(Change<VersionedApplicant>),
-    Reserved(Change<Vec<Reserved>>),
+    Service(Box<Change<VersionedApplicant>>),
+    Namespace(Change<Labels>),
+    /// With the position of its collection.
+    Reserved(usize, Change<Vec<Reserved>>),
 }
 
-/// The objects that had a bearing on a reconciliation.
+/// The objects of one kind that bear on the plan. `None` until they are listed.
+type Mirror<T> = Option<BTreeMap<Name, T>>;
+
 #[derive(Default)]
-pub struct Seen {
-    services: BTreeMap<Name, VersionedApplicant>,
-    reserved: BTreeMap<Name, Vec<Reserved>>,
+pub struct LoadBalancerIpam {
+    ledger: Ledger,
+    services: Mirror<VersionedApplicant>,
+    namespaces: Mirror<Labels>,
+    reserved: [Mirror<Vec<Reserved>>; 3],
+    /// The versions of Services that are known to be outdated. The watch brings the next.
+    outdated: BTreeMap<Name, String>,
 }
 
 impl Controller for LoadBalancerIpam {
     const SETTING: &str = "loadBalancer.pools";
     type Event = Event;
-    type Observed = Seen;
 
     fn is_wanted(settings: &Settings) -> bool {
         !settings.load_balancer.pools.is_empty()
     }
 
-    fn watch(api: &Api, events: mpsc::Sender<Event>) {
-        for collection in Collection::reservations() {
-            tokio::spawn(follow(api.clone(), collection, events.clone(), Event::Reserved));
+    async fn start(context: &Context<'_>, events: mpsc::Sender<Event>) -> anyhow::Result<Self> {
+        let ledger = Page::read(context, LEDGER).await?.claims;
+        let api = || context.api.clone();
+        let wrappers: [fn(_) -> _; 3] =
+            [|it| Event::Reserved(0, it), |it| Event::Reserved(1, it), |it| Event::Reserved(2, it)];
+        for (collection, wrap) in Collection::reservations().into_iter().zip(wrappers) {
+            tokio::spawn(follow(api(), collection, events.clone(), wrap));
         }
-        tokio::spawn(follow(api.clone(), Collection::applicants(), events, Event::Service));
+        tokio::spawn(follow(api(), Collection::namespaces(), events.clone(), Event::Namespace));
+        tokio::spawn(follow(api(), Collection::applicants(), events, |change| {
+            Event::Service(Box::new(change))
+        }));
+        Ok(Self { ledger, ..Self::default() })
     }
 
-    async fn reconcile(context: &Context<'_>) -> anyhow::Result<(Seen, Option<Problem>)> {
-        let pools = &context.settings.load_balancer.pools;
-        let page = Page::read(context, "load-balancers.json").await?;
-        let mut seen = Seen::default();
-        for collection in Collection::reservations() {
-            for (name, reserved) in context.api.list(collection).await? {
-                for reserved in reserved.into_iter().filter(|reserved| reserved.matters(pools)) {
-                    seen.reserved.entry(name.clone()).or_default().push(reserved);
-                }
+    fn observe(&mut self, settings: &Settings, event: Event) -> bool {
+        let pools = &settings.load_balancer.pools;
+        match event {
+            Event::Service(change) => {
+                store(&mut self.services, *change, |known| Some(known).filter(|it| it.service.matters(pools)))
             }
+            Event::Namespace(change) => store(&mut self.namespaces, change, Some),
+            Event::Reserved(position, change) => store(&mut self.reserved[position], change, |mut all| {
+                all.retain(|reserved| reserved.matters(pools));
+                (!all.is_empty()).then_some(all)
+            }),
         }
-        let services = context.api.list(Collection::applicants()).await?;
-        seen.services.extend(services.into_iter().filter(|(_, known)| known.service.matters(pools)));
+    }
 
+    async fn reconcile(&mut self, context: &Context<'_>) -> anyhow::Result<Outcome> {
+        let (Some(services), Some(namespaces), [Some(_), Some(_), Some(_)]) =
+            (&self.services, &self.namespaces, &self.reserved)
+        else {
+            return Ok(Outcome::Done(None));
+        };
+        let page = Page::<Ledger>::read(context, LEDGER).await?;
+        if page.claims != self.ledger {
+            return Ok(Outcome::Overtaken);
+        }
         let mut reserved = reserved_by_settings(context.settings);
         // The way to the API may be a VIP that something else provides.
         reserved.push(Reserved::vip(context.api.connected().await.0.peer.ip()));
-        reserved.extend(seen.reserved.values().flatten().cloned());
-        let services: Vec<_> =
-            seen.services.iter().map(|(name, known)| (name.clone(), known.service.clone())).collect();
-        let plan = lb_ipam::plan(pools, &reserved, &page.claims, &services);
+        reserved.extend(self.reserved.iter().flatten().flat_map(BTreeMap::values).flatten().cloned());
+        let inputs = Inputs {
+            settings: &context.settings.load_balancer,
+            reserved: &reserved,
+            ledger: &self.ledger,
+            namespaces,
+        };
+        let plan = lb_ipam::plan(&inputs, services.iter().map(|(name, known)| (name, &known.service)));
         page.swap(context, &plan.ledger).await?;
-        // One Service that cannot be patched must not keep the others waiting.
-        let mut outcome = Ok(());
-        for (name, edit) in &plan.edits {
-            outcome = outcome.and(apply(context, name, &seen.services[name], edit).await);
-        }
-        outcome?;
-        Ok((seen, None))
-    }
+        self.ledger = plan.ledger;
 
-    fn is_relevant(settings: &Settings, event: Event, seen: &Seen) -> bool {
-        let pools = &settings.load_balancer.pools;
-        match event {
-            Event::Service(Change::Applied(name, now)) => {
-                let before = seen.services.get(&name).map(|known| &known.service);
-                before != Some(&now.service).filter(|service| service.matters(pools))
+        self.outdated
+            .retain(|name, version| services.get(name).is_some_and(|known| known.version == *version));
+        let due = plan.edits.iter().filter(|(name, _)| !self.outdated.contains_key(name));
+        let writes: Vec<_> = due
+            .map(|(name, edit)| async move { (name, apply(context, name, &services[name], edit).await) })
+            .collect();
+        // One Service that cannot be patched must not keep the others waiting.
+        let mut outcome = Ok(Outcome::Done(None));
+        for (name, written) in
+            futures::stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).collect::<Vec<_>>().await
+        {
+            match written {
+                Err(failure) if !is_outdated(&failure) => outcome = Err(failure.into()),
+                _ => _ = self.outdated.insert(name.clone(), services[name].version.clone()),
             }
-            Event::Reserved(Change::Applied(name, now)) => !seen
-                .reserved
-                .get(&name)
-                .into_iter()
-                .flatten()
-                .eq(now.iter().filter(|one| one.matters(pools))),
-            Event::Service(Change::Deleted(name)) => seen.services.contains_key(&name),
-            Event::Reserved(Change::Deleted(name)) => seen.reserved.contains_key(&name),
-            Event::Service(Change::Listed(_)) | Event::Reserved(Change::Listed(_)) => true,
         }
+        outcome
     }
+}
+
+/// Keeps what `select` leaves of each object. Returns whether that changed the mirror.
+fn store<T: PartialEq>(mirror: &mut Mirror<T>, change: Change<T>, select: impl Fn(T) -> Option<T>) -> bool {
+    let mut has_changed = mirror.is_none();
+    let known = mirror.get_or_insert_default();
+    for (name, object) in change.into_edits(known.keys()) {
+        let object = object.and_then(&select);
+        has_changed |= known.remove(&name) != object;
+        known.extend(object.map(|object| (name, object)));
+    }
+    has_changed
 }
 
 fn reserved_by_settings(settings: &Settings) -> Vec<Reserved> {

@@ -1,6 +1,6 @@
 //! The leader-elected controllers, which the agent that holds the Lease runs for the whole cluster.
 //!
-//! Each reconciliation reads its ledger, then the objects, then swaps the ledger, and only then patches an
+//! Each reads its ledger, then the objects, then swaps the ledger, and only then patches an
 //! object. Of two agents that both believe they hold the Lease, one loses the swap and starts again. For the
 //! same reason a reconciliation may be cancelled at any point.
 

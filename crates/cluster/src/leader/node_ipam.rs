@@ -2,34 +2,35 @@
 
 use bootlace_model::node_ipam;
 use bootlace_model::objects::{Change, Node};
-use bootlace_model::report::Problem;
 use bootlace_model::settings::Settings;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::controller::{Context, Controller};
+use super::controller::{Context, Controller, Outcome};
 use super::ledger::Page;
-use crate::api::Api;
 use crate::link::Request;
 use crate::watch::{Collection, follow};
 
-pub struct NodeIpam;
+/// Decides from fresh lists, since Nodes seldom come and their pod CIDRs are for good.
+pub struct NodeIpam {
+    /// The nodes for which no pod CIDR is left.
+    unserved: Vec<Box<str>>,
+}
 
 impl Controller for NodeIpam {
     const SETTING: &str = "ipam.pool";
     type Event = Change<Node>;
-    /// The nodes for which no pod CIDR is left.
-    type Observed = Vec<Box<str>>;
 
     fn is_wanted(settings: &Settings) -> bool {
         !settings.ipam.pool.is_empty()
     }
 
-    fn watch(api: &Api, events: mpsc::Sender<Self::Event>) {
-        tokio::spawn(follow(api.clone(), Collection::nodes(), events, |change| change));
+    async fn start(context: &Context<'_>, events: mpsc::Sender<Self::Event>) -> anyhow::Result<Self> {
+        tokio::spawn(follow(context.api.clone(), Collection::nodes(), events, |change| change));
+        Ok(Self { unserved: Vec::new() })
     }
 
-    async fn reconcile(context: &Context<'_>) -> anyhow::Result<(Self::Observed, Option<Problem>)> {
+    async fn reconcile(&mut self, context: &Context<'_>) -> anyhow::Result<Outcome> {
         let ipam = &context.settings.ipam;
         let page = Page::read(context, "pod-blocks.json").await?;
         let nodes = context.api.list(Collection::nodes()).await?;
@@ -47,13 +48,14 @@ impl Controller for NodeIpam {
         }
         outcome?;
         let exhaustion = plan.exhaustion(ipam);
-        Ok((plan.unserved, exhaustion))
+        self.unserved = plan.unserved;
+        Ok(Outcome::Done(exhaustion))
     }
 
-    fn is_relevant(_: &Settings, event: Self::Event, unserved: &Self::Observed) -> bool {
+    fn observe(&mut self, _: &Settings, event: Self::Event) -> bool {
         match event {
             // Either a node has begun to wait, or it has been served by other means.
-            Change::Applied(name, node) => node.pod_cidrs.is_empty() != unserved.contains(&name.name),
+            Change::Applied(name, node) => node.pod_cidrs.is_empty() != self.unserved.contains(&name.name),
             Change::Deleted(_) | Change::Listed(_) => true,
         }
     }

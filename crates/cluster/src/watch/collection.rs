@@ -134,7 +134,7 @@ impl Collection<PodRole> {
 }
 
 impl Collection<Labels> {
-    pub(super) fn namespaces() -> Self {
+    pub fn namespaces() -> Self {
         Self::new("Namespaces", &["/api/v1/namespaces"], convert::namespace)
     }
 }

@@ -11,7 +11,9 @@ const SERVICES: &str = "/api/v1/namespaces/default/services";
 
 async fn add(server: &Server, name: &str, annotations: Value, mut spec: Value) {
     spec["type"] = "LoadBalancer".into();
-    spec["ports"] = json!([{"port": 80}]);
+    if spec["ports"].is_null() {
+        spec["ports"] = json!([{"port": 80}]);
+    }
     server
         .create(SERVICES, json!({"metadata": {"name": name, "annotations": annotations}, "spec": spec}))
         .await;
@@ -99,6 +101,16 @@ async fn services_get_keep_and_give_back_addresses() {
     expect(server, "last", "192.0.2.6 2001:db8::1 Assigned").await;
     expect(server, "theirs", "").await;
     assert_eq!(leader.borrow().len(), 0);
+
+    // What a cluster brings from MetalLB.
+    let dmz = json!({"name": "dmz", "addresses": ["203.0.113.1"], "autoAssign": false});
+    settings.send_replace(listed(&json!({"loadBalancer": {"pools": [dmz]}}).to_string()));
+    for (name, protocol, pool) in [("tcp", "TCP", "dmz"), ("udp", "UDP", "dmz"), ("lost", "SCTP", "dnz")] {
+        let annotations =
+            json!({"metallb.universe.tf/address-pool": pool, "metallb.io/allow-shared-ip": "dns"});
+        add(server, name, annotations, json!({"ports": [{"port": 53, "protocol": protocol}]})).await;
+        expect(server, name, if pool == "dmz" { "203.0.113.1 Assigned" } else { "AddressUnavailable" }).await;
+    }
 
     let agent = plane.client_of("a").await;
     let patch = json!({"status": {"conditions": [{"type": "Other", "status": "True"}]}});

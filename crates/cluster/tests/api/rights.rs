@@ -30,6 +30,7 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
         pod_cidrs,
         key: Some(PublicKey([0; 32])),
         wireguard_port: Some(51871),
+        pool_links: Default::default(),
         wireguard_is_optional: true,
     };
     let denial =

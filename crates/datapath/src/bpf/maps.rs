@@ -19,6 +19,9 @@ const MAX_POD_ADDRESSES: u32 = 1 << 20;
 /// An entry that is evicted comes back with the client's next packet.
 const MAX_LAST_HOPS: u32 = 4096;
 const MAX_PROBES: u32 = 8192;
+const MAX_BFD_SESSIONS: u32 = 256;
+/// More than the usual range of NodePorts has.
+const MAX_HEALTH_CHECKS: u32 = 4096;
 /// Each CPU keeps up to 128 free entries of an LRU map to itself.
 const MIN_CONNTRACK_OVERFLOW: u32 = 1024;
 
@@ -61,7 +64,11 @@ impl Pin {
             Self::new::<backend>("backends", 1, capacities.backends),
             Self::new::<u8>("members", 1, capacities.members()),
             Self::new::<u8>("source_ranges", 1, capacities.source_ranges),
-            Self::new::<mac>("announcements", 1, capacities.frontends.div_ceil(8)),
+            Self::new::<MaglevTable>("maglev_tables", 1, capacities.frontends.div_ceil(16)),
+            Self::new::<announcement>("announcements", 1, capacities.frontends.div_ceil(8)),
+            Self::new::<bfd_session>("bfd_sessions", 1, MAX_BFD_SESSIONS),
+            Self::new::<HealthResponse>("health_checks", 1, MAX_HEALTH_CHECKS),
+            Self::new::<u32>("in_sync_until", 1, 1),
             Self::new::<policy_state>("policy_state", 1, 1),
             // Their numbers refer to each other, so these three must get new pins together.
             Self::new::<subject>("policy_subjects", 1, both_banks),
@@ -134,7 +141,10 @@ pub struct Maps {
     pub gateways: Table<address, gateway>,
     pub address_owners: Table<range_key, u64>,
     pub probes: Table<u32, u32>,
-    pub announcements: Table<announcement_key, mac>,
+    pub announcements: Table<announcement_key, announcement>,
+    pub bfd_sessions: Table<address, bfd_session>,
+    pub health_checks: Table<u16, HealthResponse>,
+    pub in_sync_until: Table<u32, u32>,
     pub busy_peers: Table<address, u32>,
     pub conntrack: Table<tuple, ct_entry>,
     pub conntrack_overflow: Table<tuple, ct_entry>,
@@ -160,6 +170,9 @@ impl Maps {
             address_owners: table(&pins, "holders")?,
             probes: table(&pins, "probes")?,
             announcements: table(&pins, "announcements")?,
+            bfd_sessions: table(&pins, "bfd_sessions")?,
+            health_checks: table(&pins, "health_checks")?,
+            in_sync_until: table(&pins, "in_sync_until")?,
             busy_peers: table(&pins, "busy_peers")?,
             conntrack: table(&pins, "flows")?,
             conntrack_overflow: table(&pins, "spilled_flows")?,

@@ -1,11 +1,10 @@
 //! Tells the programs about this node, its pods and its peers.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use bootlace_model::endpoints::{PodLink, Rate};
-use bootlace_model::host::Device;
 use bootlace_model::net::Family;
 use bootlace_model::network::{Path, Plan, Range, RangeKind, SourceNat, Tunnels};
 use bootlace_model::objects::MAX_POLICY_ADDRESSES;
@@ -13,7 +12,7 @@ use bootlace_model::settings::Settings;
 use ipnet::IpNet;
 
 use super::maps::Maps;
-use super::table::{Table, WriteError};
+use super::table::WriteError;
 use crate::layout::*;
 
 const _: () = assert!(MAX_POLICY_ADDRESSES == MAX_NODE_ADDRESSES as usize);
@@ -28,6 +27,7 @@ pub struct NodeFacts {
     pub tunnels: Tunnels,
     pub pod_mtu: u32,
     pub has_policy_routing: bool,
+    pub serves_dsr: bool,
 }
 
 impl Maps {
@@ -45,7 +45,7 @@ impl Maps {
                 addresses.iter().copied().find(|ip| family.has(*ip)).unwrap_or(family.unspecified()).into()
             })
         };
-        let Tunnels { vxlan, wireguard } = facts.tunnels;
+        let Tunnels { vxlan, wireguard, .. } = facts.tunnels;
         let tunnel_port =
             vxlan.and(Some(settings.tunnel_port)).or(wireguard.and(Some(settings.encryption.port)));
         let held = self.this_node.get(&0).unwrap_or_default();
@@ -62,7 +62,9 @@ impl Maps {
             masquerade: Family::BOTH.map(|family| settings.masquerades(family).into()),
             paths_vary: settings.paths_vary().into(),
             has_policy_routing: facts.has_policy_routing.into(),
-            pad: [0; _],
+            serves_dsr: facts.serves_dsr.into(),
+            pad: 0,
+            secret: if held.secret == 0 { getrandom::u32().unwrap_or(0) | 1 } else { held.secret },
         };
         (wanted != held).then_some(wanted)
     }
@@ -106,35 +108,6 @@ impl Maps {
             busy.extend((u64::from(used_at) >= time.as_secs()).then(|| IpAddr::from(peer)))
         });
         busy
-    }
-
-    /// Answers ARP and NDP for each address on its device.
-    pub fn set_announcements(&self, wanted: &[(IpAddr, &Device)]) -> Result<(), WriteError> {
-        let entry = |&(ip, device): &(IpAddr, &Device)| {
-            (announcement_key { address: ip.into(), ifindex: device.index }, mac { bytes: device.mac })
-        };
-        self.announcements.replace_all(wanted.iter().map(entry).collect())
-    }
-
-    pub fn is_announced(&self, ip: IpAddr, device: &Device) -> bool {
-        self.announcements.get(&announcement_key { address: ip.into(), ifindex: device.index }).is_some()
-    }
-
-    /// Fills a resized map from the one that the running programs read, so that the election resumes.
-    pub fn inherit_announcements(&self) -> anyhow::Result<()> {
-        let name = self.announcements.name;
-        for path in self.predecessors(name)? {
-            // What no longer fits is reported at the next election.
-            Table::open(name, &path)?.scan(|key, mac| _ = self.announcements.set(&key, &mac))?;
-        }
-        Ok(())
-    }
-
-    pub fn announced(&self) -> BTreeSet<IpAddr> {
-        let mut announced = BTreeSet::new();
-        // After a failed read the election decides afresh.
-        let _ = self.announcements.scan(|key, _| _ = announced.insert(key.address.into()));
-        announced
     }
 
     /// `sockets` says whether the pod's connections are translated at connect().

@@ -8,8 +8,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use bootlace_model::services::{Clients, Frontend, FrontendKey, ServiceTable};
+use bootlace_model::services::{Balancing, Clients, Frontend, FrontendKey, ServiceTable};
 
+use super::maglev::MaglevTables;
 use super::maps::{Maps, Pin};
 use super::table::{Table, WriteError};
 use crate::layout::*;
@@ -21,6 +22,7 @@ pub struct ServiceMaps {
     backends: Table<slot_key, backend>,
     members: Table<member_key, u8>,
     source_ranges: Table<source_range_key, u8>,
+    maglev: MaglevTables,
     /// A copy of `source_ranges`, since a trie cannot list one frontend's entries.
     ranges_held: HashMap<frontend_key, HashSet<source_range_key>>,
 }
@@ -30,8 +32,10 @@ impl ServiceMaps {
         let source_ranges: Table<source_range_key, u8> = maps.table("source_ranges")?;
         let mut ranges_held: HashMap<_, HashSet<_>> = HashMap::new();
         source_ranges.scan(|key, _| _ = ranges_held.entry(key.frontend).or_default().insert(key))?;
+        let frontends = maps.table("frontends")?;
         Ok(Self {
-            frontends: maps.table("frontends")?,
+            maglev: MaglevTables::open(maps, &frontends)?,
+            frontends,
             backends: maps.table("backends")?,
             members: maps.table("members")?,
             source_ranges,
@@ -60,7 +64,9 @@ impl ServiceMaps {
     /// Whether the maps have the frontend and its backends.
     pub fn holds(&self, key: FrontendKey, wanted: &Frontend) -> bool {
         let (key, lists) = (frontend_key::from(key), lists_of(wanted));
-        self.frontends.get(&key) == Some(encode(wanted, &lists))
+        let maglev_table = MaglevTables::id(hashed(wanted, &lists));
+        self.frontends.get(&key) == Some(encode(wanted, &lists, maglev_table))
+            && self.maglev.has(maglev_table)
             && SCOPES.map(|scope| self.read_list(key, scope)) == lists
     }
 
@@ -104,7 +110,16 @@ impl ServiceMaps {
             wanted.source_ranges.iter().flatten().map(|net| source_range_key::new(raw_key, *net)).collect();
         outcome = outcome.and(self.add_ranges(raw_key, &ranges));
 
-        let written = self.frontends.set(&raw_key, &encode(wanted, &lists));
+        // Without its table, the frontend picks at random.
+        let acquired = self.maglev.acquire(hashed(wanted, &lists));
+        let maglev_table = *acquired.as_ref().unwrap_or(&0);
+        outcome = outcome.and(acquired.map(drop));
+        let written = self.frontends.set(&raw_key, &encode(wanted, &lists, maglev_table));
+        self.maglev.release(if written.is_ok() {
+            held.map_or(0, |held| held.maglev_table)
+        } else {
+            maglev_table
+        });
         for ((scope, list), old) in SCOPES.into_iter().zip(&lists).zip(&old_lists) {
             self.trim_list(scoped(raw_key, scope), list.len(), old.len());
         }
@@ -117,7 +132,9 @@ impl ServiceMaps {
 
     pub fn remove(&mut self, key: FrontendKey) {
         let raw_key = frontend_key::from(key);
+        let held = self.frontends.get(&raw_key);
         self.frontends.remove(&raw_key);
+        self.maglev.release(held.map_or(0, |held| held.maglev_table));
         for scope in SCOPES {
             let old = self.read_list(raw_key, scope);
             self.remove_members(scoped(raw_key, scope), old.iter());
@@ -129,6 +146,7 @@ impl ServiceMaps {
     /// Removes frontends that are no longer `wanted`, and orphans from a write that a crash interrupted.
     pub fn prune(&mut self, wanted: impl Fn(&FrontendKey) -> bool) -> io::Result<()> {
         self.frontends.retain(|key, _| wanted(&(*key).into()))?;
+        self.maglev.prune(&self.frontends)?;
         let mut listed = HashSet::new();
         self.members.scan(|member, _| _ = listed.insert(member))?;
         self.backends.retain(|key, backend| {
@@ -221,6 +239,15 @@ fn lists_of(wanted: &Frontend) -> [Vec<backend>; 2] {
     lists.map(|list| list.into_iter().flatten().map(|socket| backend::from(*socket)).collect())
 }
 
+/// The backends that Maglev chooses among: those of `lists` that outside clients get.
+fn hashed<'a>(wanted: &'a Frontend, [inside, outside]: &[Vec<backend>; 2]) -> &'a [SocketAddr] {
+    match &wanted.outside_backends {
+        _ if wanted.balancing == Balancing::Random => &[],
+        Some(all) => &all[..outside.len()],
+        None => &wanted.backends[..inside.len()],
+    }
+}
+
 fn scoped(key: frontend_key, scope: scope) -> frontend_key {
     frontend_key { scope: scope as u8, ..key }
 }
@@ -229,12 +256,13 @@ fn read_list(backends: &Table<slot_key, backend>, key: frontend_key, scope: scop
     (0..).map_while(|slot| backends.get(&slot_key { frontend: scoped(key, scope), slot })).collect()
 }
 
-fn encode(wanted: &Frontend, [inside, outside]: &[Vec<backend>; 2]) -> frontend {
+fn encode(wanted: &Frontend, [inside, outside]: &[Vec<backend>; 2], maglev_table: u64) -> frontend {
     let split = wanted.outside_backends.is_some();
     let flags = [
         (wanted.clients == Clients::Inside, FRONTEND_INSIDE_ONLY),
         (wanted.clients == Clients::Outside, FRONTEND_OUTSIDE_ONLY),
         (split, FRONTEND_SPLIT),
+        (wanted.balancing == Balancing::Dsr, FRONTEND_DSR),
         (wanted.is_held_by_host, FRONTEND_HELD_BY_HOST),
         (wanted.source_ranges.is_some(), FRONTEND_RESTRICTED),
         (split && !inside.is_empty(), FRONTEND_SERVED_ELSEWHERE),
@@ -243,6 +271,7 @@ fn encode(wanted: &Frontend, [inside, outside]: &[Vec<backend>; 2]) -> frontend 
         backend_count: [inside.len() as u32, if split { outside } else { inside }.len() as u32],
         affinity_seconds: wanted.affinity_seconds.unwrap_or(0),
         flags: flags.into_iter().filter_map(|(on, flag)| on.then_some(flag)).sum(),
+        maglev_table,
     }
 }
 
@@ -260,6 +289,11 @@ pub fn read_frontends(root: &Path) -> anyhow::Result<BTreeMap<FrontendKey, Front
                 FRONTEND_INSIDE_ONLY => Clients::Inside,
                 FRONTEND_OUTSIDE_ONLY => Clients::Outside,
                 _ => Clients::All,
+            },
+            balancing: match held.maglev_table {
+                _ if held.flags & FRONTEND_DSR != 0 => Balancing::Dsr,
+                0 => Balancing::Random,
+                _ => Balancing::Maglev,
             },
             is_held_by_host: held.flags & FRONTEND_HELD_BY_HOST != 0,
             backends: list(SCOPE_INSIDE),

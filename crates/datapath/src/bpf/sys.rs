@@ -21,6 +21,7 @@ const LINK_CREATE: i32 = 28;
 const LINK_UPDATE: i32 = 29;
 
 const MAP_TYPE_LPM_TRIE: u32 = 11;
+const BATCH_BYTES: usize = 1 << 20;
 const BATCH: usize = 1024;
 
 /// `union bpf_attr`, as little-endian words.
@@ -147,15 +148,16 @@ impl RawMap {
         if self.kind == MAP_TYPE_LPM_TRIE {
             return self.scan_singly(visit);
         }
-        let (mut keys, mut values) = (vec![0u8; BATCH * self.key_size], vec![0u8; BATCH * self.value_size]);
+        let batch = BATCH.min(BATCH_BYTES / self.value_size.max(1));
+        let (mut keys, mut values) = (vec![0u8; batch * self.key_size], vec![0u8; batch * self.value_size]);
         // The kernel keeps its place here: a bucket's number, or a key.
         let mut place = vec![0u64; self.key_size.div_ceil(8)];
         let place = place.as_mut_bytes().as_mut_ptr() as u64;
         let mut from = 0;
         loop {
-            let count_and_map = halves(BATCH as u32, number(self.fd.as_fd()));
+            let count_and_map = halves(batch as u32, number(self.fd.as_fd()));
             let mut attr = [from, place, keys.as_mut_ptr() as u64, values.as_mut_ptr() as u64, count_and_map];
-            // SAFETY: the buffers hold BATCH entries each, and `place` holds a key.
+            // SAFETY: the buffers hold `batch` entries each, and `place` holds a key.
             let more = found(unsafe { bpf(MAP_LOOKUP_BATCH, &mut attr) })?;
             let entries = keys.chunks(self.key_size).zip(values.chunks(self.value_size));
             entries.take(attr[4] as u32 as usize).for_each(|(key, value)| visit(key, value));

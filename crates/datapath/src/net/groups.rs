@@ -3,10 +3,10 @@
 //! Without that a network card, or a switch that snoops, keeps them from the node. The group is added as an
 //! address, because a socket's membership would end with the agent.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
 
-use bootlace_model::host::{Device, Host};
+use bootlace_model::host::Host;
 use bootlace_netlink::tolerate;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 
@@ -24,11 +24,12 @@ impl Network {
     pub fn ensure_solicitation_groups(
         &mut self,
         host: &Host,
-        announced: &[(IpAddr, &Device)],
+        announced: &BTreeSet<(IpAddr, u32)>,
     ) -> anyhow::Result<()> {
         let wanted: HashSet<_> = announced
             .iter()
-            .filter_map(|(address, device)| Some((device.index, group_of(*address)?)))
+            .filter(|(_, device)| host.devices.contains_key(device))
+            .filter_map(|(address, device)| Some((*device, group_of(*address)?)))
             .collect();
         let addresses = host
             .devices

@@ -1,6 +1,6 @@
 //! The matches and actions of our rules, as the expressions that the kernel runs.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use bootlace_model::net::{Family, Protocol};
 use ipnet::IpNet;
@@ -18,6 +18,8 @@ const REG_2: u32 = 2;
 const REG_3: u32 = 3;
 
 const CT_MARK: u32 = 3;
+const NETWORK_HEADER: u32 = 1;
+const TRANSPORT_HEADER: u32 = 2;
 
 pub fn mark_is(mask: u32, value: u32) -> Expr {
     masked(MetaKey::Mark, mask, Operator::Equal, value)
@@ -90,24 +92,45 @@ pub fn is_protocol(protocol: Protocol) -> Expr {
 
 /// Must follow [`is_protocol`].
 pub fn source_port_is_below(port: u16) -> Expr {
-    vec![transport_header(2), compare(Operator::LessThan, &port.to_be_bytes())]
+    vec![payload(TRANSPORT_HEADER, 0, 2), compare(Operator::LessThan, &port.to_be_bytes())]
 }
 
 /// Must follow [`is_protocol`].
 pub fn ports_are(source: u16, destination: u16) -> Expr {
-    vec![transport_header(4), compare(Operator::Equal, &[source, destination].map(u16::to_be_bytes).concat())]
+    vec![
+        payload(TRANSPORT_HEADER, 0, 4),
+        compare(Operator::Equal, &[source, destination].map(u16::to_be_bytes).concat()),
+    ]
+}
+
+pub fn is_tcp_to(destination: SocketAddr) -> Expr {
+    let (address, offset) = (octets(destination.ip()), if destination.is_ipv4() { 16 } else { 24 });
+    let compared = vec![
+        payload(NETWORK_HEADER, offset, address.len()),
+        compare(Operator::Equal, &address),
+        payload(TRANSPORT_HEADER, 2, 2),
+        compare(Operator::Equal, &destination.port().to_be_bytes()),
+    ];
+    [is_family(Family::of(destination.ip())), is_protocol(Protocol::Tcp), compared].concat()
+}
+
+pub fn destination_is_local() -> Expr {
+    const ADDRESS_TYPE: u32 = 3;
+    const OF_DESTINATION: u32 = 2;
+    let lookup = other("fib", &[(1, REG_1), (2, ADDRESS_TYPE), (3, OF_DESTINATION)]);
+    vec![lookup, compare(Operator::Equal, &u32::from(libc::RTN_LOCAL).to_ne_bytes())]
+}
+
+/// Matches one in so many of the packets that come this far.
+pub fn every(count: u32) -> Expr {
+    const INCREMENTAL: u32 = 0;
+    vec![other("numgen", &[(1, REG_1), (2, count), (3, INCREMENTAL)]), compare(Operator::Equal, &[0; 4])]
 }
 
 /// Must follow [`is_family`].
 pub fn source_is_outside(net: IpNet) -> Expr {
-    const NETWORK_HEADER: u32 = 1;
     let (mask, network) = (octets(net.netmask()), octets(net.network()));
-    let source = Expressions::Payload(vec![
-        Payload::DestinationRegister(Register::Reg1),
-        Payload::Base(NETWORK_HEADER),
-        Payload::Offset(if net.addr().is_ipv4() { 12 } else { 8 }),
-        Payload::Len(mask.len() as u32),
-    ]);
+    let source = payload(NETWORK_HEADER, if net.addr().is_ipv4() { 12 } else { 8 }, mask.len());
     vec![source, bits(&mask, &vec![0; mask.len()]), compare(Operator::NotEqual, &network)]
 }
 
@@ -152,6 +175,12 @@ pub fn source_nat(address: IpAddr, first_port: u16) -> Expr {
     [ports_from(first_port), vec![immediate(Register::Reg1, &octets(address)), nat]].concat()
 }
 
+pub fn destination_nat(address: IpAddr) -> Expr {
+    let family = family_number(Family::of(address)).into();
+    let nat = other("nat", &[(1, libc::NFT_NAT_DNAT as u32), (2, family), (3, REG_1)]);
+    vec![immediate(Register::Reg1, &octets(address)), nat]
+}
+
 fn ports_from(first: u16) -> Expr {
     vec![immediate(Register::Reg2, &first.to_be_bytes()), immediate(Register::Reg3, &u16::MAX.to_be_bytes())]
 }
@@ -160,14 +189,13 @@ fn masked(key: MetaKey, mask: u32, operator: Operator, value: u32) -> Expr {
     vec![load(key), bits(&mask.to_ne_bytes(), &[0; 4]), compare(operator, &value.to_ne_bytes())]
 }
 
-fn transport_header(length: u32) -> Expressions {
-    const TRANSPORT_HEADER: u32 = 2;
+fn payload(header: u32, offset: u32, length: usize) -> Expressions {
     let register = Payload::DestinationRegister(Register::Reg1);
     Expressions::Payload(vec![
         register,
-        Payload::Base(TRANSPORT_HEADER),
-        Payload::Offset(0),
-        Payload::Len(length),
+        Payload::Base(header),
+        Payload::Offset(offset),
+        Payload::Len(length as u32),
     ])
 }
 

@@ -1,6 +1,7 @@
 //! The one nftables table, whose size depends on nothing in the cluster. The programs decide, and say so
 //! in the packet mark; these rules do what the kernel does better: source NAT and refusals.
 
+mod balancer;
 mod expr;
 mod firewalls;
 mod forward;

@@ -34,7 +34,7 @@ const REFUSED: u32 = TAG | MARK_REJECT;
 const FIRST_PORT: u16 = FIRST_KERNEL_NAT_PORT as u16;
 
 /// With its comment.
-type Rule = (String, Expr);
+pub type Rule = (String, Expr);
 
 pub struct Chain {
     pub name: &'static str,
@@ -44,7 +44,7 @@ pub struct Chain {
     pub rules: Vec<Rule>,
 }
 
-fn rule<const N: usize>(comment: impl Into<String>, parts: [Expr; N]) -> Rule {
+pub fn rule<const N: usize>(comment: impl Into<String>, parts: [Expr; N]) -> Rule {
     (comment.into(), parts.concat())
 }
 

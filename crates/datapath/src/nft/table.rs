@@ -3,7 +3,6 @@
 use std::io;
 
 use anyhow::anyhow;
-use bootlace_netlink::tolerate;
 use ipnet::IpNet;
 use netlink_packet_netfilter::NetfilterProtoFamily::Inet;
 use netlink_packet_netfilter::nftables::{
@@ -52,7 +51,7 @@ impl Nftables {
     /// Removes the table, and our rules from others' chains.
     pub fn remove_all(&mut self) -> io::Result<()> {
         self.close_forward_chains()?;
-        tolerate(self.commit(Inet, vec![delete()]), &[libc::ENOENT])
+        self.replace_table(TABLE, Vec::new())
     }
 
     fn read_table(&mut self, pod_cidrs: &[IpNet]) -> io::Result<WrittenTable> {
@@ -60,7 +59,7 @@ impl Nftables {
         rules.iter_mut().for_each(|rule| rule.packets = 0);
         Ok(WrittenTable {
             pod_cidrs: pod_cidrs.into(),
-            table: self.get(Inet, NfTablesMessage::GetTable(table()))?,
+            table: self.get(Inet, NfTablesMessage::GetTable(table(TABLE)))?,
             chains: chains(pod_cidrs)
                 .iter()
                 .map(|chain| self.chain(Inet, TABLE, chain.name))
@@ -73,11 +72,17 @@ impl Nftables {
     fn write_table(&mut self, pod_cidrs: &[IpNet]) -> io::Result<usize> {
         let chains = chains(pod_cidrs);
         let count = chains.iter().map(|chain| chain.rules.len()).sum();
-        let mut changes =
-            vec![NfTablesMessage::NewTable(table()), delete(), NfTablesMessage::NewTable(table())];
+        self.replace_table(TABLE, chains.into()).map(|()| count)
+    }
+
+    /// In one step. With no chains, the table is removed.
+    pub(super) fn replace_table(&mut self, table_name: &str, chains: Vec<Chain>) -> io::Result<()> {
+        let create = || NfTablesMessage::NewTable(table(table_name));
+        let mut changes = vec![create(), NfTablesMessage::DeleteTable(table(table_name))];
+        changes.extend((!chains.is_empty()).then(create));
         for Chain { name, kind, hook, priority, rules } in chains {
             let attributes = vec![
-                ChainAttribute::Table(TABLE.into()),
+                ChainAttribute::Table(table_name.into()),
                 ChainAttribute::Name(name.into()),
                 ChainAttribute::Type(kind.into()),
                 ChainAttribute::Hook(vec![
@@ -86,10 +91,11 @@ impl Nftables {
                 ]),
             ];
             changes.push(NfTablesMessage::NewChain(ChainMessage { attributes }));
-            changes
-                .extend(rules.into_iter().map(|(comment, rule)| new_rule(TABLE, name, None, &comment, rule)));
+            changes.extend(
+                rules.into_iter().map(|(comment, rule)| new_rule(table_name, name, None, &comment, rule)),
+            );
         }
-        self.commit(Inet, changes).map(|()| count)
+        self.commit(Inet, changes)
     }
 }
 
@@ -98,10 +104,6 @@ fn is_dormant(held: &WrittenTable) -> bool {
     matches!(&held.table, Some(NfTablesMessage::NewTable(table)) if table.attributes.iter().any(has_flags))
 }
 
-fn table() -> TableMessage {
-    TableMessage { attributes: vec![TableAttribute::Name(TABLE.into())] }
-}
-
-fn delete() -> NfTablesMessage {
-    NfTablesMessage::DeleteTable(table())
+fn table(name: &str) -> TableMessage {
+    TableMessage { attributes: vec![TableAttribute::Name(name.into())] }
 }

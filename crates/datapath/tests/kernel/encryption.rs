@@ -337,3 +337,8 @@ fn a_port_that_is_taken_is_named() {
         once_released(ensure).unwrap();
     });
 }
+
+#[test]
+fn dsr_passes_through_wireguard() {
+    crate::dsr::assert_dsr_works(&mut Cluster::encrypted(Fallback, Link::Ethernet, Family::V4));
+}

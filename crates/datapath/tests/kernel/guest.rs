@@ -54,6 +54,7 @@ fn the_kernels_wireguard_carries_traffic() {
     assert_eq!(cluster.hooks[0].mechanism(), if has_tcx { "tcx" } else { "clsact" });
     assert_full_size_packets_pass_whole(&mut cluster);
     assert_every_path_works(&mut cluster, Tcp);
+    crate::dsr::assert_dsr_works(&mut cluster);
     assert_a_connection_outlives_a_key(&mut cluster);
 
     assert_many_peers_come_and_go(&mut cluster.nodes[0]);

@@ -4,6 +4,7 @@
 //! `cargo xtask test` runs this binary again on an older kernel under qemu, there with the tests of `guest`.
 #![cfg(target_os = "linux")]
 
+mod dsr;
 mod encryption;
 mod firewalls;
 mod fixture;
@@ -15,5 +16,6 @@ mod origins;
 mod packets;
 mod paths;
 mod reordering;
+mod responders;
 mod service_maps;
 mod traffic;

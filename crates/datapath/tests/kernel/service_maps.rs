@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use bootlace_datapath::bpf::{ServiceMaps, WriteError, read_frontends};
+use bootlace_model::announce::{Announcement, Fitness, NodeId, Tag};
 use bootlace_model::net::{Family, Protocol};
 use bootlace_model::objects::{Change, Endpoint, EndpointSlice, Name, Service, ServicePort, SlicePort};
 use bootlace_model::services::{Clients, Frontend, FrontendKey, ServiceTable};
@@ -38,6 +39,7 @@ fn random_frontend(random: &mut Rng, family: Family) -> Frontend {
     let ranges: Vec<IpNet> = ranges.into_iter().filter(|_| random.bool()).collect();
     Frontend {
         is_held_by_host: random.bool(),
+        balancing: Default::default(),
         clients: random.choice([Clients::All, Clients::Inside, Clients::Outside]).unwrap(),
         backends,
         outside_backends: random.bool().then_some(outside),
@@ -227,7 +229,9 @@ fn the_running_programs_serve_on_while_resized_maps_are_filled() {
             model
         };
         restart(&mut bench);
-        bench.node.maps.set_announcements(&[(announced, &Default::default())]).unwrap();
+        let tag = Tag { fitness: Fitness::Reluctant, node: NodeId::of("n1") };
+        let announcements = [((2, announced), Announcement { mac: [2; 6], tag })].into();
+        bench.node.maps.set_announcements(&announcements).unwrap();
         for (resize, port) in resizes.into_iter().take(if is_emulated() { 1 } else { 4 }).zip(40_000..) {
             resize(&mut bench.node.settings.bpf);
             let mut model = Model::new();
@@ -245,7 +249,7 @@ fn the_running_programs_serve_on_while_resized_maps_are_filled() {
                 }
             });
             assert_holds(&bench, &model, "after a resize");
-            assert_eq!(bench.node.maps.announced(), [announced].into());
+            assert_eq!(bench.node.maps.read_announcements(), announcements);
         }
     });
 }

@@ -35,6 +35,12 @@ pub enum Scope {
     Local,
 }
 
+impl Scope {
+    pub fn new(node: Option<String>, is_local: bool) -> Self {
+        node.map_or(if is_local { Self::Local } else { Self::Cluster }, Self::Node)
+    }
+}
+
 /// Checks the status, once or repeatedly.
 pub struct Monitor {
     cluster: ClusterArgs,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bootlace_model::report::{Problem, Reach, Report, Stage};
+use bootlace_model::report::{Problem, Reach, Report, SessionReport, Stage};
 
 use super::verdict::{NodeVerdict, Verdict};
 use super::vips;
@@ -165,6 +165,11 @@ fn details(report: &Report) -> Vec<String> {
     let api = report.api.as_ref().map(|api| format!("{}, found by {}", api.address, api.found_by));
     let peers =
         format!("{} of {} probed, {} reached", report.peers.len(), report.peer_count, reached(report));
+    let session = |it: &SessionReport| match it.established {
+        true => format!("{} has {}", it.peer, count(it.route_count, "route")),
+        false => format!("{} is down", it.peer),
+    };
+    let sessions = Vec::from_iter(report.bgp.iter().map(session));
     let facts = [
         ("Version", Some(report.version.clone())),
         ("API server", api),
@@ -175,6 +180,7 @@ fn details(report: &Report) -> Vec<String> {
         ("Pod MTU", report.pod_mtu.map(|mtu| mtu.to_string())),
         ("Encryption", report.encryption.map(|kind| kind.to_string())),
         ("Peers", Some(peers)),
+        ("BGP", (!sessions.is_empty()).then(|| sessions.join("; "))),
         (
             "Announces",
             (!report.announced.is_empty())

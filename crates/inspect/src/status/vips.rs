@@ -7,7 +7,7 @@ use bootlace_model::reason::Reason;
 use bootlace_model::report::{Problem, VipReport};
 
 use super::verdict::NodeVerdict;
-use crate::text::some_of;
+use crate::text::{count, some_of};
 
 /// What each node says of one VIP.
 struct Views<'a> {
@@ -37,18 +37,36 @@ fn views(nodes: &[NodeVerdict]) -> impl Iterator<Item = Views<'_>> {
 impl Views<'_> {
     /// A holder without an agent, such as keepalived, is known only by its address.
     fn line(&self) -> Option<String> {
-        let holder = match self.by_node.iter().find(|(_, vip)| vip.held_here) {
+        let (holders, held) = (self.holders(), self.by_node.iter().find(|(_, vip)| vip.held_here));
+        if self.is_anycast() {
+            return held
+                .map(|_| format!("VIP {} is announced by BGP from {}.", self.address, some_of(&holders)));
+        }
+        let servers = held.map_or(0, |(_, vip)| vip.balanced_over.len());
+        let balanced = if servers > 0 {
+            format!(", and balanced over {}", count(servers, "API server"))
+        } else {
+            String::new()
+        };
+        let holder = match held {
             Some((node, VipReport { health: Some(health), .. })) => format!("{node} ({health})"),
             Some((node, _)) => (*node).into(),
             None => self.by_node.iter().find_map(|(_, vip)| vip.holder)?.to_string(),
         };
-        Some(format!("VIP {} is held by {holder}.", self.address))
+        Some(format!("VIP {} is held by {holder}{balanced}.", self.address))
+    }
+
+    fn holders(&self) -> Vec<&str> {
+        self.by_node.iter().filter(|(_, vip)| vip.held_here).map(|(node, _)| *node).collect()
+    }
+
+    fn is_anycast(&self) -> bool {
+        self.by_node.iter().any(|(_, vip)| !vip.bgp.is_empty())
     }
 
     fn problem(&self) -> Option<Problem> {
-        let holders: Vec<_> =
-            self.by_node.iter().filter(|(_, vip)| vip.held_here).map(|(node, _)| *node).collect();
-        if holders.len() > 1 {
+        let holders = self.holders();
+        if holders.len() > 1 && !self.is_anycast() {
             return Some(Problem::new(
                 Reason::VipHeldTwice,
                 format!("each of {} reports holding VIP {}", some_of(&holders), self.address),
@@ -77,7 +95,14 @@ mod tests {
             let node = |(name, (held_here, holder))| {
                 let mut report = healthy_report(name);
                 let health = Some("healthy".into());
-                report.vips.push(VipReport { address: [10, 0, 0, 9].into(), held_here, holder, health });
+                report.vips.push(VipReport {
+                    address: [10, 0, 0, 9].into(),
+                    held_here,
+                    holder,
+                    health,
+                    bgp: vec![],
+                    balanced_over: vec![],
+                });
                 of_report(report)
             };
             let nodes: Vec<_> = ["a", "b"].into_iter().zip(views).map(node).collect();

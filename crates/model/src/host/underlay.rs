@@ -103,17 +103,6 @@ impl Host {
         chosen
     }
 
-    /// Where neighbours would ask for `address`: on the links whose subnet holds it, else, for a range that a
-    /// router sends to the link, on those of the underlay.
-    pub fn links_for(&self, address: IpAddr, underlay: &[IpAddr]) -> Vec<&Device> {
-        let with = |matches: &dyn Fn(&Address) -> bool| -> Vec<_> {
-            let links = self.uplinks().filter(|device| device.has_link_header);
-            links.filter(|device| device.routable_addresses().any(matches)).collect()
-        };
-        let on_subnet = with(&|own| own.net.contains(&address));
-        if on_subnet.is_empty() { with(&|own| underlay.contains(&own.net.addr())) } else { on_subnet }
-    }
-
     /// Prefers an address with a subnet: kube-vip and keepalived add theirs as a lone /32.
     fn address_towards(&self, target: IpAddr) -> Option<IpAddr> {
         let (route, hop) = self.route_to(target)?;

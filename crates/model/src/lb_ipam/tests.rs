@@ -1,4 +1,8 @@
+use serde_json::json;
+
 use super::*;
+use crate::net::{Family, Protocol};
+use crate::objects::Node;
 use crate::reason::Reason;
 
 fn addresses(texts: &str) -> Vec<IpAddr> {
@@ -7,7 +11,8 @@ fn addresses(texts: &str) -> Vec<IpAddr> {
 
 #[derive(Default)]
 struct Cluster {
-    pools: Vec<Span>,
+    settings: LoadBalancer,
+    namespaces: BTreeMap<Name, Labels>,
     reserved: Vec<Reserved>,
     ledger: Ledger,
     services: Vec<(Name, Applicant)>,
@@ -16,8 +21,11 @@ struct Cluster {
 
 impl Cluster {
     fn with_pools(texts: &str) -> Self {
-        let pools = texts.split_whitespace().map(|text| text.to_owned().try_into().unwrap());
-        Self { pools: pools.collect(), ..Self::default() }
+        Self::with(json!({"pools": Vec::from_iter(texts.split_whitespace())}))
+    }
+
+    fn with(settings: serde_json::Value) -> Self {
+        Self { settings: serde_json::from_value(settings).unwrap(), ..Self::default() }
     }
 
     /// An IPv4 Service, younger than all before it.
@@ -38,7 +46,11 @@ impl Cluster {
     }
 
     fn plan(&self) -> Plan {
-        plan(&self.pools, &self.reserved, &self.ledger, &self.services)
+        let Self { settings, reserved, ledger, namespaces, services, .. } = self;
+        plan(
+            &Inputs { settings, reserved, ledger, namespaces },
+            services.iter().map(|(name, service)| (name, service)),
+        )
     }
 
     /// Applies plans until one is empty, and gives each Service's addresses and reason.
@@ -137,7 +149,6 @@ fn a_bad_request_costs_nothing_and_a_good_one_frees_the_old_address_afterwards()
     for (requested, reason) in [
         ("10.0.0.2", Reason::AddressUnavailable),
         ("10.9.9.9", Reason::AddressUnavailable),
-        ("10.0.0.3 10.0.0.1", Reason::BadRequest),
         ("fd00::1", Reason::BadRequest),
     ] {
         cluster.wish("a").requested = addresses(requested);
@@ -180,8 +191,89 @@ fn an_address_whose_pool_is_gone_is_replaced_even_after_an_interrupted_round() {
     let mut cluster = Cluster::with_pools("10.0.0.1");
     cluster.add("a", "");
     cluster.settle();
-    cluster.pools = Cluster::with_pools("10.0.1.1").pools;
+    cluster.settings = Cluster::with_pools("10.0.1.1").settings;
     cluster.ledger = cluster.plan().ledger;
     assert_eq!(cluster.settle(), ["[10.0.1.1] Assigned"]);
     assert_eq!(cluster.ledger.len(), 1);
+}
+
+#[test]
+fn selectors_and_requests_choose_among_pools_and_a_failed_request_gets_nothing() {
+    let mut cluster = Cluster::with(json!({"classes": ["kube-vip.io/kube-vip-class"], "pools": [
+        "10.0.0.0/24",
+        {"name": "dmz", "addresses": "10.1.0.1", "autoAssign": false},
+        {"name": "blue", "addresses": ["10.2.0.0/24"], "serviceSelector": {"colour": "blue"}},
+        {"name": "team", "addresses": ["10.3.0.0/24"], "namespaceSelector": {"matchLabels": {"team": "a"}}},
+    ]}));
+    for (name, pool) in [("dmz", "dmz"), ("late", "dmz"), ("typo", "dnz"), ("red", "blue")] {
+        cluster.add(name, "");
+        cluster.wish(name).pool = Some(pool.into());
+    }
+    cluster.add("blue", "");
+    cluster.wish("blue").labels = Labels::from_iter([("colour", "blue")]);
+    for (name, class) in [("listed", "kube-vip.io/kube-vip-class"), ("other", "example.com/other")] {
+        cluster.add(name, "");
+        cluster.wish(name).class = Some(class.into());
+    }
+    cluster.add("intruder", "10.3.0.9");
+    let unavailable = "[] AddressUnavailable";
+    let expected = [
+        "[10.1.0.1] Assigned",
+        "[] PoolExhausted",
+        unavailable,
+        unavailable,
+        "[10.2.0.1] Assigned",
+        "[10.0.0.1] Assigned",
+        "[] -",
+        unavailable,
+    ];
+    assert_eq!(cluster.settle(), expected);
+
+    cluster.namespaces.insert(Name::new("", "ns"), Labels::from_iter([("team", "a")]));
+    cluster.wish("blue").pool = Some("default".into());
+    let outcome = cluster.settle();
+    assert_eq!(
+        [&outcome[4], &outcome[5], &outcome[7]],
+        ["[10.0.0.2] Assigned", "[10.0.0.1] Assigned", "[10.3.0.9] Assigned"]
+    );
+}
+
+#[test]
+fn services_with_one_key_share_an_address_while_their_ports_differ() {
+    let mut cluster = Cluster::with_pools("10.0.0.0/24");
+    let (tcp, udp) = ((53, Protocol::Tcp), (53, Protocol::Udp));
+    for (name, key, port, requested) in [
+        ("udp", "dns", udp, ""),
+        ("tcp", "dns", tcp, "10.0.0.53"),
+        ("clash", "dns", tcp, "10.0.0.53"),
+        ("other", "web", (80, Protocol::Tcp), "10.0.0.53"),
+    ] {
+        cluster.add(name, requested);
+        cluster.wish(name).sharing = Some(Sharing { key: key.into(), namespaces: Vec::new() });
+        cluster.wish(name).ports = vec![port];
+    }
+    let (shared, refused) = ("[10.0.0.53] Assigned", "[] AddressUnavailable");
+    assert_eq!(cluster.settle(), [shared, shared, refused, refused]);
+    assert!(
+        cluster.events[0].ends_with("held by Service ns/tcp, which has port 53/TCP too"),
+        "{:?}",
+        cluster.events
+    );
+
+    // As after a move from another controller.
+    cluster.ledger.clear();
+    assert_eq!(cluster.settle(), [shared, shared, refused, refused]);
+    cluster.services.remove(1);
+    assert_eq!(cluster.settle(), [shared, shared, refused]);
+    cluster.services[1].0.namespace = "elsewhere".into();
+    assert_eq!(cluster.settle(), [shared, refused, refused]);
+}
+
+#[test]
+fn a_service_may_request_several_addresses_of_a_family() {
+    let mut cluster = Cluster::with_pools("10.0.0.0/24");
+    cluster.add("a", "10.0.0.7 10.0.0.8");
+    assert_eq!(cluster.settle(), ["[10.0.0.7, 10.0.0.8] Assigned"]);
+    cluster.wish("a").requested = addresses("10.0.0.8");
+    assert_eq!(cluster.settle(), ["[10.0.0.8] Assigned"]);
 }

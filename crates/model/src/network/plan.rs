@@ -37,6 +37,17 @@ pub struct Plan {
     range_problems: Table<IpNet, Problem>,
 }
 
+/// That is the first of a pod CIDR.
+fn route_to_dsr_address(facts: &Facts, cidr: &IpNet) -> Option<PlannedRoute> {
+    // VXLAN over IPv6 is not fragmented. So the stack refuses an oversized DSR request, to the DSR address, and the
+    // tunnel's hook passes that on to the client.
+    if facts.settings.uses_vxlan() && facts.local.underlay.first().is_some_and(IpAddr::is_ipv6) {
+        return Some(PlannedRoute::Vxlan);
+    }
+    // Even a loose rp_filter drops a request from an unreachable source.
+    cidr.addr().is_ipv4().then_some(PlannedRoute::Nowhere)
+}
+
 impl Plan {
     pub fn new(facts: &Facts, proven: impl Fn(&Name) -> Option<Path>) -> Self {
         let mut plan = Self::default();
@@ -57,6 +68,10 @@ impl Plan {
         // A pod CIDR that comes or goes may cover one of these.
         ranges.extend(self.background.underlay().chain(facts.local.api_server.map(IpNet::from)));
         self.update_ranges(facts, &ranges);
+
+        for cidr in &facts.local.pod_cidrs {
+            self.routes.set(cidr.network().into(), route_to_dsr_address(facts, cidr));
+        }
 
         self.pod_mtu.set(mtu::of_pods(facts, self.peer_mtus.iter().next().copied()));
         self.uses_wireguard.set(facts.settings.encryption.enabled || self.encrypted_peers > 0);

@@ -11,7 +11,7 @@ use super::facts::Facts;
 use super::overlap;
 use super::peer::{Path, Peer};
 use super::protected::Protected;
-use crate::host::{Host, NextHop, Route, VXLAN_DEVICE, WIREGUARD_DEVICE};
+use crate::host::{HOST_DEVICE, Host, NextHop, Route, VXLAN_DEVICE, WIREGUARD_DEVICE};
 use crate::net::{self, Family, gateway_ip};
 use crate::objects::{Name, Node};
 use crate::report::Problem;
@@ -49,6 +49,8 @@ pub enum SourceNat {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PlannedRoute {
     Unreachable,
+    /// To `lace_host`, where a packet ends.
+    Nowhere,
     Vxlan,
     WireGuard,
     /// To a peer's pods. `may_fall_back` keeps packets small enough for the tunnel.
@@ -68,18 +70,28 @@ pub enum PlannedRoute {
 pub struct Tunnels {
     pub vxlan: Option<u32>,
     pub wireguard: Option<u32>,
+    /// `lace_host`, which leads to none.
+    pub dead_end: Option<u32>,
 }
 
 impl Tunnels {
     pub fn of(host: &Host) -> Self {
         let index_of = |name| host.device(name).map(|device| device.index);
-        Self { vxlan: index_of(VXLAN_DEVICE), wireguard: index_of(WIREGUARD_DEVICE) }
+        Self {
+            vxlan: index_of(VXLAN_DEVICE),
+            wireguard: index_of(WIREGUARD_DEVICE),
+            dead_end: index_of(HOST_DEVICE),
+        }
     }
 
     /// The kernel takes no route through the others.
     pub fn that_are_up(self, host: &Host) -> Self {
         let is_up = |index: &u32| host.devices.get(index).is_some_and(|device| device.up);
-        Self { vxlan: self.vxlan.filter(is_up), wireguard: self.wireguard.filter(is_up) }
+        Self {
+            vxlan: self.vxlan.filter(is_up),
+            wireguard: self.wireguard.filter(is_up),
+            dead_end: self.dead_end.filter(is_up),
+        }
     }
 }
 
@@ -94,6 +106,7 @@ impl PlannedRoute {
     ) -> Option<Route> {
         Some(match self {
             Self::Unreachable => Route::own(to, None, None),
+            Self::Nowhere => Route::own(to, Some(NextHop::on_link(tunnels.dead_end?)), None),
             Self::Vxlan => Route::own(to, Some(NextHop::on_link(tunnels.vxlan?)), gateway_ip),
             Self::WireGuard => Route::own(to, Some(NextHop::on_link(tunnels.wireguard?)), gateway_ip),
             Self::Native { next_hop, may_fall_back } => {

@@ -87,7 +87,7 @@ impl World {
     fn plan(&self) -> (Plan, Vec<Route>) {
         self.with_facts(&self.nodes.clone().into_iter().collect(), |facts| {
             let plan = Plan::new(facts, |_| None);
-            let tunnels = Tunnels { vxlan: Some(TUNNEL), wireguard: Some(WIREGUARD) };
+            let tunnels = Tunnels { vxlan: Some(TUNNEL), wireguard: Some(WIREGUARD), dead_end: None };
             let resolve = |(to, route): (&IpNet, &PlannedRoute)| {
                 route.resolve(*to, facts.local.gateway_ip(to.addr()), tunnels, *plan.pod_mtu)
             };

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::objects::{Name, Node};
-use crate::services::Eligible;
+use crate::services::Balanced;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -19,5 +19,6 @@ pub struct Checkpoint {
     pub service_ranges: Vec<IpNet>,
     pub api_server: Option<IpAddr>,
     /// The LoadBalancer addresses that nodes announce.
-    pub balanced: Vec<(IpAddr, Eligible)>,
+    pub balanced: Vec<(IpAddr, Balanced)>,
+    pub uses_dsr: bool,
 }

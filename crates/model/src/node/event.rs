@@ -1,16 +1,17 @@
 //! What a node is told, and what it asks to have done besides what controllers keep in the kernel.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
 
 use super::checkpoint::Checkpoint;
 use super::conditions::Conditions;
+use crate::announce::Candidacy;
 use crate::endpoints::Endpoint;
 use crate::firewall::Firewall;
 use crate::key::PublicKey;
 use crate::objects::{Name, Update};
 use crate::probes::{Outcome, Request};
-use crate::report::{ApiState, Encryption, Problem, Stage, VipReport};
+use crate::report::{ApiState, Encryption, Problem, SessionReport, Stage, VipReport};
 use crate::settings::Current;
 
 pub enum Event {
@@ -19,8 +20,8 @@ pub enum Event {
     Settings(Box<Current>),
     /// The API server is away, and the maps are those that an earlier run left with this.
     Restored(Box<Checkpoint>),
-    /// The LoadBalancer addresses that an earlier run answers for.
-    StillAnnounced(BTreeSet<IpAddr>),
+    /// The machine is shutting down.
+    Stopping,
 
     /// The runtime called CNI ADD, whatever came of it.
     RuntimeCalled,
@@ -32,6 +33,9 @@ pub enum Event {
     Probed(Vec<(Request, Outcome)>),
     /// The underlay addresses of the peers that native traffic went to lately.
     BusyPeers(HashSet<IpAddr>),
+    /// The LoadBalancer addresses that this node has won, each with its device.
+    Announced(BTreeSet<(IpAddr, u32)>),
+    BgpSessions(Vec<SessionReport>),
     Vips(Vec<VipReport>),
     /// Those that filter what the node receives.
     InputFirewalls(Vec<Firewall>),
@@ -47,8 +51,13 @@ pub enum Event {
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Probe(Vec<Request>),
-    /// Send a gratuitous ARP or an unsolicited neighbour advertisement.
-    Announce(IpAddr),
+    /// These candidacies have changed. With `is_all`, there are no others.
+    Elect {
+        candidacies: BTreeMap<IpAddr, Option<Candidacy>>,
+        is_all: bool,
+    },
+    /// The BGP routers, or what they should be told, may have changed.
+    Advertise,
     /// Delete the connections of these former local pods.
     FlushConntrack(Vec<IpAddr>),
     /// These addresses may belong to other pods now. After a `gap` in the watch, any may.

@@ -8,7 +8,7 @@ use crate::endpoints::Endpoints;
 use crate::host::Host;
 use crate::reason::Reason;
 use crate::report::{Problem, Subject};
-use crate::services::{Cut, Eligible, FrontendKey, HealthCheck, Owner, ServiceTable};
+use crate::services::{Balanced, Cut, FrontendKey, HealthCheck, Owner, ServiceTable};
 use crate::settings::Settings;
 use crate::versioned::{Journal, Seen, Table, Versioned};
 
@@ -22,7 +22,8 @@ pub struct ServicePlan {
     /// By port.
     pub health_checks: Versioned<BTreeMap<u16, HealthCheck>>,
     /// The addresses in `loadBalancer.pools` that Services have.
-    pub balanced: Table<IpAddr, Eligible>,
+    pub balanced: Table<IpAddr, Balanced>,
+    pub uses_dsr: Versioned<bool>,
     /// What does not fit in the maps or cannot be read, and, as warnings, the claims that were refused.
     pub problems: Vec<(Subject, Problem)>,
     seen_host: Seen,
@@ -50,10 +51,14 @@ impl ServicePlan {
         keys.into_iter().for_each(|key| self.frontends.record(key));
         self.health_checks.set(table.health_checks());
 
-        let pools = &settings.load_balancer.pools;
-        let ours =
-            table.load_balancers().filter(|(address, _)| pools.iter().any(|pool| pool.contains(*address)));
-        self.balanced.replace(ours.map(|(address, eligible)| (address, eligible.clone())).collect());
+        self.uses_dsr.set(table.uses_dsr());
+        // The first time, it may hold a checkpoint's addresses.
+        if settings_changed {
+            self.balanced.retain(|address, _| table.balanced(*address).is_some());
+        }
+        for address in table.take_balanced_changes() {
+            self.balanced.set(address, table.balanced(address));
+        }
         self.problems = review(table, endpoints);
     }
 }

@@ -15,6 +15,7 @@ use super::local::{self, LocalPlan};
 use super::policy::PolicyPlan;
 use super::runtime::RuntimeCheck;
 use super::services::{ServicePlan, subject_of};
+use crate::announce;
 use crate::endpoints::{Endpoint, Endpoints};
 use crate::firewall::Firewall;
 use crate::host::{DEVICE_PREFIX, Device, Host, Route};
@@ -25,14 +26,10 @@ use crate::objects::{Change, Name, Update};
 use crate::pod_ipam::Freed;
 use crate::policy::Tables;
 use crate::probes::Monitor;
-use crate::report::{ApiState, Encryption, Problem, Stage, Subject, VipReport};
+use crate::report::{ApiState, Encryption, Problem, SessionReport, Stage, Subject, VipReport};
 use crate::services::Owner;
 use crate::settings::{Current, Settings};
-use crate::versioned::{Seen, Version, Versioned};
-
-/// When a new holder of an address tells the link, counted from taking over. One frame may be lost.
-const ANNOUNCE_AFTER: [Duration; 4] =
-    [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(1), Duration::from_secs(3)];
+use crate::versioned::{Changes, Seen, Version, Versioned};
 
 /// Every `now` is on the boot-time clock.
 pub struct NodeState {
@@ -51,19 +48,23 @@ pub struct NodeState {
     pub services: ServicePlan,
     pub(super) policy: PolicyPlan,
     pub monitor: Monitor,
+    pub announce: announce::Plan,
     pub(super) runtime: RuntimeCheck,
 
     pub(super) controllers: BTreeMap<&'static str, (Stage, Conditions)>,
     pub(super) findings: BTreeMap<&'static str, Vec<Problem>>,
     pub(super) input_firewalls: Vec<Firewall>,
-    pub(super) vips: Vec<VipReport>,
+    /// Each with its device.
+    pub announced: Versioned<BTreeSet<(IpAddr, u32)>>,
+    pub(super) bgp_sessions: Vec<SessionReport>,
+    pub vips: Versioned<Vec<VipReport>>,
     pub(super) wireguard: Option<(Encryption, PublicKey)>,
 
     seen: SeenInputs,
     freed: Vec<IpAddr>,
     changed_owners: HashSet<IpAddr>,
     pods_were_listed: bool,
-    announcements: BTreeSet<(Duration, IpAddr)>,
+    is_stopping: bool,
 }
 
 #[derive(Default)]
@@ -73,6 +74,8 @@ struct SeenInputs {
     proven: Seen,
     /// Everything else that the network's plan reads.
     surroundings: Seen,
+    candidacies: Seen,
+    advertisement: Seen,
 }
 
 impl NodeState {
@@ -95,13 +98,16 @@ impl NodeState {
             controllers: BTreeMap::new(),
             findings: BTreeMap::new(),
             input_firewalls: Vec::new(),
-            vips: Vec::new(),
+            announce: announce::Plan::default(),
+            announced: Versioned::default(),
+            bgp_sessions: Vec::new(),
+            vips: Versioned::default(),
             wireguard: None,
             seen: SeenInputs::default(),
             freed: Vec::new(),
             changed_owners: HashSet::new(),
             pods_were_listed: false,
-            announcements: BTreeSet::new(),
+            is_stopping: false,
         };
         node.set_settings(settings);
         node
@@ -123,7 +129,7 @@ impl NodeState {
             }
             Event::Settings(current) => self.set_settings(*current),
             Event::Restored(checkpoint) => self.restore(*checkpoint),
-            Event::StillAnnounced(addresses) => self.monitor.resume(addresses),
+            Event::Stopping => self.is_stopping = true,
             Event::RuntimeCalled => self.runtime.record_add(now),
             Event::EndpointAdded(endpoint) => {
                 let Endpoint { pod, link, host_ports, .. } = &*endpoint;
@@ -135,9 +141,11 @@ impl NodeState {
                 outcomes.iter().for_each(|(request, outcome)| self.monitor.record(request, *outcome))
             }
             Event::BusyPeers(busy) => self.monitor.set_busy(busy),
+            Event::Announced(addresses) => self.announced.set(addresses),
+            Event::BgpSessions(sessions) => self.bgp_sessions = sessions,
             Event::Vips(vips) => {
                 self.cluster.services.reserve_vips(vips.iter().map(|vip| vip.address));
-                self.vips = vips;
+                self.vips.set(vips);
             }
             Event::InputFirewalls(firewalls) => self.input_firewalls = firewalls,
             Event::WireGuard(working) => self.wireguard = working,
@@ -169,6 +177,7 @@ impl NodeState {
             // The monitor may find that an earlier run has proven a new peer's native path.
             self.plan_network(now);
             self.plan_network(now);
+            self.plan_announcements();
         }
     }
 
@@ -188,25 +197,16 @@ impl NodeState {
             actions.push(Action::UpdateAddressOwners { changed, gap });
         }
 
-        let announced = self.monitor.announced();
-        let due = self.announcements.extract_if(.., |(at, _)| *at <= now).map(|(_, address)| address);
-        actions.extend(due.filter(|address| announced.contains(address)).map(Action::Announce));
-        if self.monitor.is_due(now) {
-            let before = BTreeSet::clone(announced);
-            let requests = self.monitor.advance(now);
-            actions.extend((!requests.is_empty()).then_some(Action::Probe(requests)));
-            for address in self.monitor.announced().difference(&before) {
-                self.announcements.extend(ANNOUNCE_AFTER.map(|delay| (now + delay, *address)));
-            }
-        }
+        actions.extend(self.announcing_actions());
+        let requests = self.monitor.advance(now);
+        actions.extend((!requests.is_empty()).then_some(Action::Probe(requests)));
         actions
     }
 
     /// When [`Self::advance`] next has something to do, unless an event comes first.
     pub fn next_deadline(&self) -> Option<Duration> {
-        let of_peers = [self.monitor.next_deadline(), self.announcements.first().map(|(at, _)| *at)];
-        let of_peers = of_peers.into_iter().flatten().filter(|_| self.is_done(Stage::Datapath));
-        of_peers.chain(self.runtime.next_deadline()).min()
+        let of_peers = self.monitor.next_deadline().filter(|_| self.is_done(Stage::Datapath));
+        of_peers.into_iter().chain(self.runtime.next_deadline()).min()
     }
 
     pub fn local(&self) -> &Versioned<LocalNode> {
@@ -227,8 +227,9 @@ impl NodeState {
 
     /// The tunnel devices that exist and are in use.
     pub fn tunnels(&self) -> Tunnels {
-        let Tunnels { vxlan, wireguard } = Tunnels::of(&self.host);
+        let Tunnels { vxlan, wireguard, dead_end } = Tunnels::of(&self.host);
         Tunnels {
+            dead_end,
             vxlan: vxlan.filter(|_| self.settings.uses_vxlan()),
             wireguard: wireguard.filter(|_| *self.network.uses_wireguard),
         }
@@ -249,11 +250,6 @@ impl NodeState {
     pub fn family_of_a_blocked_peer(&self) -> Option<Family> {
         let reports = self.monitor.reports(&self.network, &self.settings, &[]);
         reports.iter().find(|peer| peer.problem.is_some()).map(|peer| Family::of(peer.underlay))
-    }
-
-    /// The devices on which a LoadBalancer address is announced.
-    pub fn links_for(&self, address: IpAddr) -> Vec<&Device> {
-        self.host.links_for(address, &self.local.node.underlay)
     }
 
     /// The route that Bootlace should have to exactly `destination`.
@@ -280,7 +276,10 @@ impl NodeState {
     }
 
     pub fn checkpoint_version(&self) -> Version {
-        self.cluster.nodes.version() + self.local.node.version() + self.services.balanced.version()
+        self.cluster.nodes.version()
+            + self.local.node.version()
+            + self.services.balanced.version()
+            + self.services.uses_dsr.version()
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
@@ -288,6 +287,7 @@ impl NodeState {
         Checkpoint {
             nodes: self.cluster.nodes.iter().map(|(name, node)| (name.clone(), node.clone())).collect(),
             balanced: self.services.balanced.clone().into_iter().collect(),
+            uses_dsr: *self.services.uses_dsr,
             cluster_cidrs,
             service_ranges,
             api_server,
@@ -304,6 +304,7 @@ impl NodeState {
             self.cluster.nodes.set(name, Some(Arc::unwrap_or_clone(node)));
         }
         self.services.balanced.replace(checkpoint.balanced.drain(..).collect());
+        self.services.uses_dsr.set(checkpoint.uses_dsr);
         self.restored.set(Some(checkpoint));
     }
 
@@ -349,6 +350,42 @@ impl NodeState {
         if !changed.is_empty() {
             self.network.update(&facts, changed, |peer| proven.get(peer).copied());
         }
-        self.monitor.follow(&facts, &self.network, &self.services.balanced, now);
+        self.monitor.follow(&facts, &self.network, now);
+    }
+
+    fn announcing_actions(&mut self) -> impl Iterator<Item = Action> + use<> {
+        let announce::Plan { candidacies, routes, routers, .. } = &self.announce;
+        let changes = candidacies.changes(&mut self.seen.candidacies);
+        let elect = (!changes.is_empty()).then(|| {
+            let is_all = changes == Changes::All;
+            let addresses = changes.keys(|| candidacies.keys().copied()).into_iter();
+            Action::Elect {
+                candidacies: addresses.map(|it| (it, candidacies.get(&it).cloned())).collect(),
+                is_all,
+            }
+        });
+        let of_node = self.settings.version() + self.local.node.version() + self.vips.version();
+        let has_news = self.seen.advertisement.update(routes.version() + routers.version() + of_node);
+        elect.into_iter().chain(has_news.then_some(Action::Advertise))
+    }
+
+    fn plan_announcements(&mut self) {
+        let lacks_api = self.api.as_ref().is_none_or(|api| api.path.is_err());
+        self.monitor.suspect_staleness(lacks_api && !self.services.balanced.is_empty());
+        let (is_stale, is_isolated) = (self.monitor.is_stale(), self.monitor.is_isolated());
+        self.announce.update(announce::Inputs {
+            settings: &self.settings,
+            me: &self.cluster.me,
+            local: &self.local.node,
+            nodes: &self.cluster.nodes,
+            host: &self.host,
+            balanced: &self.services.balanced,
+            condition: announce::Condition {
+                lacks_api,
+                is_stale,
+                is_isolated,
+                is_stopping: self.is_stopping,
+            },
+        });
     }
 }

@@ -1,12 +1,12 @@
 //! Folds the plans and the controllers' conditions into all that the agent says about itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::services::malformed;
 use super::state::NodeState;
 use crate::objects::{NetworkUnavailable, NodeClaim};
 use crate::reason::Reason;
-use crate::report::{self, Problem, Report, Stage, StageReport, Subject};
+use crate::report::{self, Problem, Report, SessionReport, Stage, StageReport, Subject};
 
 /// The report is an annotation, and each problem in it is an Event.
 const MAX_PROBLEMS: usize = 20;
@@ -61,7 +61,12 @@ impl NodeState {
             addresses_in_use: self.endpoints.by_address.len(),
             peer_count: self.network.peers.len(),
             peers: self.monitor.reports(&self.network, &self.settings, &self.input_firewalls),
-            announced: self.monitor.announced().iter().take(MAX_ANNOUNCED).copied().collect(),
+            announced: BTreeSet::from_iter(
+                self.announced.iter().take(MAX_ANNOUNCED).map(|(address, _)| *address),
+            )
+            .into_iter()
+            .collect(),
+            bgp: self.bgp_sessions.clone(),
             vips: self.vips.clone(),
             problems: problems.into_iter().map(|(_, problem)| problem).collect(),
             warnings: warnings.into_iter().take(MAX_PROBLEMS).map(|(_, warning)| warning).collect(),
@@ -84,6 +89,7 @@ impl NodeState {
             .chain(self.findings.values().flatten())
             .chain(self.monitor.warnings().take(MAX_PROBLEMS))
             .cloned()
+            .chain(self.bgp_sessions.iter().flat_map(SessionReport::problems))
             .chain(self.exhausted_pod_cidrs())
             .chain(self.runtime.problem(&self.settings.cni));
         let of_controllers = self.controllers.values().flat_map(|(_, conditions)| &conditions.problems);
@@ -109,7 +115,11 @@ impl NodeState {
     fn claim(&self) -> Option<NodeClaim> {
         let is_known = self.cluster.unlisted_for_pod_cidrs().is_none() && self.local.verdict.is_some();
         let held = &self.cluster.node().filter(|_| is_known)?.claim;
-        let mut wanted = NodeClaim { underlay: self.local().underlay.clone(), ..held.clone() };
+        let mut wanted = NodeClaim {
+            underlay: self.local().underlay.clone(),
+            pool_links: self.announce.pool_links.clone(),
+            ..held.clone()
+        };
         if self.is_done(Stage::Datapath) || self.is_refused() {
             let encryption = &self.settings.encryption;
             wanted.pod_cidrs.clone_from(&self.local().pod_cidrs);

@@ -1,12 +1,11 @@
 //! What a node learns by probing its peers. The caller owns the sockets and the clock.
 
-mod announce;
 mod monitor;
 mod paths;
 mod probe;
 mod reach;
-mod rendezvous;
 mod series;
+mod staleness;
 
 pub use monitor::Monitor;
 pub use probe::{ANSWER_TIME, Outcome, Probe, ProbePath, Purpose, Request, Transport};

@@ -1,23 +1,22 @@
 //! Follows the network's plan, and says which probes are due.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::announce::Announcer;
 use super::paths::Paths;
 use super::probe::{Outcome, Purpose, Request};
 use super::reach::Reachability;
 use super::series::NEVER;
+use super::staleness::Staleness;
 use crate::firewall::Firewall;
 use crate::network::{Facts, Path, Plan};
 use crate::objects::Name;
 use crate::report::{PeerReport, Problem};
-use crate::services::Eligible;
 use crate::settings::Settings;
-use crate::versioned::{Seen, Table, Versioned};
+use crate::versioned::{Seen, Table};
 
 /// Deadlines are rounded up to this, so that one wake-up serves many peers.
 const ROUND_MILLIS: u64 = 100;
@@ -26,23 +25,16 @@ const ROUND_MILLIS: u64 = 100;
 pub struct Monitor {
     paths: Paths,
     reach: Reachability,
-    announcer: Announcer,
+    staleness: Staleness,
     /// Zero after any change.
     due: Duration,
     seen_peers: Seen,
-    seen_addresses: Seen,
     /// This node's own addresses and MTU, which every probe depends on.
     seen_own: Option<(Vec<IpAddr>, Vec<IpNet>, u32)>,
 }
 
 impl Monitor {
-    /// `announced` is what an earlier run answers for. It stands until the probes say otherwise.
-    pub fn resume(&mut self, announced: BTreeSet<IpAddr>) {
-        self.announcer.held.set(announced);
-    }
-
-    /// `balanced` holds the LoadBalancer addresses that are ours to announce.
-    pub fn follow(&mut self, facts: &Facts, plan: &Plan, balanced: &Table<IpAddr, Eligible>, now: Duration) {
+    pub fn follow(&mut self, facts: &Facts, plan: &Plan, now: Duration) {
         let own = Some((facts.local.underlay.clone(), facts.local.pod_cidrs.clone(), *plan.pod_mtu));
         let is_all = std::mem::replace(&mut self.seen_own, own) != self.seen_own;
         let known = || self.reach.peers().chain(plan.peers.keys()).cloned();
@@ -51,18 +43,16 @@ impl Monitor {
             let peer = plan.peers.get(name);
             self.paths.set_peer(facts, *plan.pod_mtu, name, peer, now);
             self.reach.set_peer(facts.me, name, peer.is_some());
-            self.announcer.set_peer(facts.local, name, peer);
         }
         if !names.is_empty() {
             self.reach.resample(facts.local, plan);
+            self.due = Duration::ZERO;
         }
+    }
 
-        let known = || self.announcer.addresses().chain(balanced.keys().copied());
-        let addresses = balanced.changes(&mut self.seen_addresses).keys(known);
-        addresses
-            .iter()
-            .for_each(|address| self.announcer.set_address(facts.me, *address, balanced.get(address)));
-        if !(names.is_empty() && addresses.is_empty()) {
+    /// Says whether it is worth asking peers if they reach the API server.
+    pub fn suspect_staleness(&mut self, is_suspected: bool) {
+        if std::mem::replace(&mut self.staleness.is_suspected, is_suspected) != is_suspected {
             self.due = Duration::ZERO;
         }
     }
@@ -71,7 +61,7 @@ impl Monitor {
         match purpose {
             Purpose::PathSelection => self.paths.record(peer, probe, outcome),
             Purpose::Reachability => self.reach.record(peer, probe, outcome),
-            Purpose::Election => self.announcer.record(peer, probe, outcome),
+            Purpose::Staleness => self.staleness.record(peer, probe, outcome),
         }
         self.due = Duration::ZERO;
     }
@@ -88,9 +78,11 @@ impl Monitor {
         if self.is_due(now) {
             let mut send =
                 |purpose, peer: &Name, probe| requests.push(Request { peer: peer.clone(), purpose, probe });
-            self.due = (self.announcer.advance(now, |peer, probe| send(Purpose::Election, peer, probe)))
-                .min(self.reach.advance(now, |peer, probe| send(Purpose::Reachability, peer, probe)))
-                .min(self.paths.advance(now, |peer, probe| send(Purpose::PathSelection, peer, probe)));
+            self.due = (self
+                .staleness
+                .advance(&self.reach, now, |peer, probe| send(Purpose::Staleness, peer, probe)))
+            .min(self.reach.advance(now, |peer, probe| send(Purpose::Reachability, peer, probe)))
+            .min(self.paths.advance(now, |peer, probe| send(Purpose::PathSelection, peer, probe)));
         }
         requests
     }
@@ -109,9 +101,13 @@ impl Monitor {
         &self.paths.proven
     }
 
-    /// The LoadBalancer addresses that this node answers for.
-    pub fn announced(&self) -> &Versioned<BTreeSet<IpAddr>> {
-        &self.announcer.held
+    /// Whether this node is cut off from the API server while a peer is not.
+    pub fn is_stale(&self) -> bool {
+        self.staleness.is_stale()
+    }
+
+    pub fn is_isolated(&self) -> bool {
+        self.reach.is_isolated()
     }
 
     pub fn reports(&self, plan: &Plan, settings: &Settings, firewalls: &[Firewall]) -> Vec<PeerReport> {

@@ -147,7 +147,7 @@ impl Paths {
 
 fn is_routed_natively(facts: &Facts, peer: &Peer) -> bool {
     let is_native = |device| {
-        let Tunnels { vxlan, wireguard } = Tunnels::of(facts.host);
+        let Tunnels { vxlan, wireguard, .. } = Tunnels::of(facts.host);
         ![vxlan, wireguard].contains(&Some(device))
     };
     let routes = peer.pod_cidrs.iter().map(|cidr| facts.host.own_routes.get(cidr));

@@ -37,6 +37,8 @@ pub enum ProbePath {
     /// By the route to this address of the peer's.
     Native(IpAddr),
     Tunnel,
+    /// As `Routed`, and answered only while the peer's agent reaches the API server.
+    IfInSync,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,7 +52,7 @@ pub struct Request {
 pub enum Purpose {
     PathSelection,
     Reachability,
-    Election,
+    Staleness,
 }
 
 /// Every request gets one. An answer that comes late follows the loss, and counts: the path works.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::probe::{Outcome, Probe, Transport};
-use super::rendezvous;
 use super::series::{FAST, NEVER, SLOW, Series};
 use crate::firewall::{Firewall, allow_udp_between_nodes};
+use crate::hash;
 use crate::net::Family;
 use crate::network::{LocalNode, Path, Peer, Plan};
 use crate::objects::Name;
@@ -36,7 +36,7 @@ pub struct Watched {
 
 impl Reachability {
     pub fn set_peer(&mut self, me: &Name, name: &Name, exists: bool) {
-        let entry = (rendezvous::score(&me.name, &name.name), name.clone());
+        let entry = (hash::score(&me.name, &name.name), name.clone());
         let _ = if exists { self.ranked.insert(entry) } else { self.ranked.remove(&entry) };
     }
 
@@ -75,6 +75,12 @@ impl Reachability {
         }
     }
 
+    /// Whether there are peers, and nothing at all reaches those that are probed.
+    pub fn is_isolated(&self) -> bool {
+        !self.sample.is_empty()
+            && self.sample.values().all(|watched| watched.pod_path.iter().all(Series::has_failed))
+    }
+
     /// Returns when it is next due.
     pub fn advance(&mut self, now: Duration, mut send: impl FnMut(&Name, Probe)) -> Duration {
         let advance =
@@ -84,6 +90,10 @@ impl Reachability {
 }
 
 impl Watched {
+    pub fn echo(&self) -> Option<Probe> {
+        self.pod_path.first().map(|series| series.probe)
+    }
+
     fn advance(&mut self, now: Duration, mut send: impl FnMut(Probe)) -> Duration {
         let interval = if self.reach() == Reach::Reached { SLOW } else { FAST };
         let pod_path = self.pod_path.iter_mut().chain(&mut self.full_size);

@@ -1,4 +1,3 @@
-use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -8,12 +7,9 @@ use crate::network::{Facts, LocalNode, Path, Plan};
 use crate::objects::{Name, Node, NodeClaim};
 use crate::reason::Reason;
 use crate::report::{PeerReport, Reach};
-use crate::services::Eligible;
 use crate::settings::Settings;
-use crate::versioned::Table;
 
 const ROUND: Duration = Duration::from_millis(100);
-const VIP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(172, 30, 9, 9));
 
 fn name(number: u8) -> Name {
     Name::new("", &format!("n{number}"))
@@ -48,7 +44,7 @@ struct Prober {
 }
 
 impl Prober {
-    fn new(me: u8, size: u8, eligible: Eligible, held: &[IpAddr]) -> Self {
+    fn new(me: u8, size: u8) -> Self {
         let pod_cidrs = |number: u8| vec![format!("10.42.{number}.0/24").parse().unwrap()];
         let node = |number: u8| {
             let claim = NodeClaim {
@@ -75,11 +71,8 @@ impl Prober {
             nodes: &(1..=size).map(node).collect(),
             host: &host,
         };
-        let (mut prober, mut balanced) =
-            (Self { plan: Plan::new(&facts, |_| None), ..Self::default() }, Table::default());
-        balanced.set(VIP, Some(eligible));
-        prober.monitor.resume(held.iter().copied().collect());
-        prober.monitor.follow(&facts, &prober.plan, &balanced, Duration::ZERO);
+        let mut prober = Self { plan: Plan::new(&facts, |_| None), ..Self::default() };
+        prober.monitor.follow(&facts, &prober.plan, Duration::ZERO);
         prober
     }
 
@@ -118,7 +111,7 @@ impl Prober {
 }
 
 fn pair() -> Prober {
-    Prober::new(1, 2, Some(BTreeSet::new()), &[])
+    Prober::new(1, 2)
 }
 
 #[test]
@@ -134,7 +127,7 @@ fn a_blocked_port_is_told_from_a_dead_node() {
 
 #[test]
 fn a_large_cluster_is_sampled_and_probed_without_a_burst() {
-    let mut node = Prober::new(1, 250, Some(BTreeSet::new()), &[]);
+    let mut node = Prober::new(1, 250);
     let largest_round = (0..100).map(|_| node.run(0.1, |_| true).sent.len()).max().unwrap();
     assert!(largest_round <= 200, "{largest_round} of the 747 native probes went out at once");
     assert_eq!(node.monitor.proven().len(), 249);
@@ -217,34 +210,10 @@ fn only_a_peer_with_traffic_is_probed_fast() {
 }
 
 #[test]
-fn exactly_one_living_node_announces_as_they_die_in_turn() {
-    let mut nodes: BTreeMap<_, _> = (1..=5).map(|me| (me, Prober::new(me, 5, None, &[]))).collect();
-    while !nodes.is_empty() {
-        let alive: Vec<_> = nodes.keys().copied().collect();
-        nodes.values_mut().for_each(|node| _ = node.run(2.7, |probe| alive.contains(&target(probe))));
-        let holders: Vec<_> =
-            alive.into_iter().filter(|number| nodes[number].monitor.announced().contains(&VIP)).collect();
-        assert_eq!(holders.len(), 1, "{holders:?} of {}", nodes.len());
-        nodes.remove(&holders[0]);
-    }
-}
-
-#[test]
-fn only_a_node_with_a_backend_announces_a_local_service() {
-    let holds = |me| {
-        Prober::new(me, 3, Some(["n2".into()].into()), &[VIP]).run(1.0, |_| true).monitor.announced().len()
-    };
-    assert_eq!([1, 2, 3].map(holds), [0, 1, 0]);
-}
-
-#[test]
-fn a_restart_moves_nothing() {
-    let second = (1..=2)
-        .find(|me| Prober::new(*me, 2, None, &[]).run(1.0, |_| true).monitor.announced().is_empty())
-        .unwrap();
-    let mut standing_in = Prober::new(second, 2, None, &[VIP]);
-    for _ in 0..30 {
-        assert_eq!(standing_in.run(0.1, |_| false).monitor.announced().len(), 1);
-    }
-    assert!(standing_in.run(1.0, |_| true).monitor.announced().is_empty());
+fn a_node_is_isolated_only_if_nothing_reaches_any_peer() {
+    let mut node = Prober::new(1, 3);
+    assert!(!node.run(10.0, |probe| target(probe) == 2).monitor.is_isolated());
+    assert!(!node.run(10.0, |probe| probe.transport == Transport::Udp).monitor.is_isolated());
+    assert!(node.run(10.0, |_| false).monitor.is_isolated());
+    assert!(!Prober::new(1, 1).run(10.0, |_| false).monitor.is_isolated());
 }

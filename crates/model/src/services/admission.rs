@@ -12,8 +12,9 @@ use ipnet::IpNet;
 
 use super::frontends::{FrontendKey, Rank};
 use super::refusal::Refusal;
-use crate::net::{Protocol, Span, is_routable};
+use crate::net::{Protocol, is_routable};
 use crate::objects::{Name, Node, Service};
+use crate::pools::Pools;
 use crate::settings::Settings;
 
 /// kube-proxy's, at which a cloud's load balancer asks whether a node serves Services.
@@ -51,8 +52,8 @@ pub(super) enum Topic {
 
 impl Topic {
     pub fn of(key: FrontendKey, rank: Rank) -> impl Iterator<Item = Self> {
-        let topics = key.port.map(|(port, _)| [Self::Address(key.address), Self::Port(port)]);
-        topics.filter(|_| rank != Rank::ClusterIp).into_iter().flatten()
+        let port = key.port.map_or(0, |(port, _)| port);
+        [Self::Address(key.address), Self::Port(port)].into_iter().filter(move |_| rank != Rank::ClusterIp)
     }
 }
 
@@ -68,7 +69,7 @@ struct NodeFacts {
 pub(super) struct Admission {
     me: Name,
     allowed: Vec<IpNet>,
-    pools: Vec<Span>,
+    pools: Pools,
     /// `ipam.pool`, which is also counted in `pod_cidrs`.
     pod_pools: Vec<IpNet>,
     reserved_ports: HashMap<(u16, Protocol), &'static str>,
@@ -156,11 +157,21 @@ impl Admission {
         if rank == Rank::ExternalIp { self.evaluate_external_ip(address, is_node_address) } else { Ok(()) }
     }
 
+    /// Whether the address is known to be anything but a LoadBalancer's. Anyone may write it in a Service's status.
+    pub fn is_taken(&self, address: IpAddr) -> bool {
+        self.local.contains(&address)
+            || self.nodes_by_address.contains_key(&address)
+            || self.vips.contains(&address)
+            || self.cluster_ips.contains(&address)
+            || self.api_servers.iter().any(|server| server.ip() == address)
+            || self.is_in_a_pod_cidr(address)
+    }
+
     /// Traffic from pods and nodes is translated only for addresses that belong to the cluster. A packet from the
     /// network was routed here on purpose, so it is served unless `allowedCIDRs` is set and excludes the address.
     fn evaluate_external_ip(&self, address: IpAddr, is_node_address: bool) -> Result<(), Refusal> {
         let is_listed = self.allowed.iter().any(|range| range.contains(&address));
-        let inside = is_listed || is_node_address || self.pools.iter().any(|pool| pool.contains(address));
+        let inside = is_listed || is_node_address || self.pools.contains(address);
         let outside = is_listed || self.allowed.is_empty();
         match (inside, outside) {
             (true, true) => Ok(()),

@@ -44,7 +44,10 @@ impl ClaimIndex {
             let claimant = (claim.rank, owner.clone());
             let position = claimants.partition_point(|other| *other < claimant);
             claimants.insert(position, claimant);
-            if let Some((_, loser)) = claimants.get(position.max(1)).cloned() {
+            // Services that share an address all claim its undefined ports, to the same effect.
+            if let Some((_, loser)) =
+                claimants.get(position.max(1)).filter(|_| claim.key.port.is_some()).cloned()
+            {
                 self.refuse(&loser, Refusal::Conflict, claim.key);
             }
         }

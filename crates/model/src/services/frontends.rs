@@ -9,13 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use super::backends::{Candidates, Topology};
 use crate::net::{Family, Protocol};
+use crate::objects::{Algorithm, ForwardingMode};
 use crate::objects::{EndpointSlice, Service, ServicePort, TrafficPolicy};
+use crate::settings::LoadBalancer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FrontendKey {
     /// An unspecified address stands for each of the node's own.
     pub address: IpAddr,
-    /// `None` catches the ports that a ClusterIP does not define.
+    /// `None` catches the ports that are not defined at a ClusterIP or a pool's address.
     pub port: Option<(u16, Protocol)>,
 }
 
@@ -47,9 +49,33 @@ pub enum Clients {
     Outside,
 }
 
+/// How outside clients' connections are spread over backends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Balancing {
+    #[default]
+    Random,
+    Maglev,
+    /// With Maglev, by which any node finds a connection's backend again.
+    Dsr,
+}
+
+impl Balancing {
+    pub(super) fn of(service: &Service, protocol: Protocol, defaults: &LoadBalancer) -> Self {
+        let mode = service.forwarding_mode.unwrap_or(defaults.mode);
+        match (mode, protocol, service.algorithm.unwrap_or(defaults.algorithm)) {
+            (ForwardingMode::Dsr, Protocol::Udp, _) => Self::Dsr,
+            (ForwardingMode::Dsr | ForwardingMode::Hybrid, Protocol::Tcp, _) => Self::Dsr,
+            (.., Algorithm::Maglev) => Self::Maglev,
+            (.., Algorithm::Random) => Self::Random,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Frontend {
     pub clients: Clients,
+    pub balancing: Balancing,
     pub backends: Vec<SocketAddr>,
     /// The backends for outside clients, if they differ, as with `externalTrafficPolicy: Local`.
     pub outside_backends: Option<Vec<SocketAddr>>,
@@ -86,6 +112,7 @@ pub(super) struct Claim {
     pub key: FrontendKey,
     pub rank: Rank,
     pub clients: Clients,
+    pub balancing: Balancing,
     pub backends: Arc<[SocketAddr]>,
     pub outside_backends: Option<Arc<[SocketAddr]>>,
     pub affinity_seconds: Option<u32>,
@@ -99,6 +126,7 @@ impl Claim {
             key,
             rank,
             clients: Clients::All,
+            balancing: Balancing::Random,
             backends,
             outside_backends: None,
             affinity_seconds: None,
@@ -109,14 +137,24 @@ impl Claim {
 }
 
 /// How many claims [`of_service`] makes without a limit.
-pub(super) fn count_of_service(service: &Service) -> usize {
+pub(super) fn count_of_service(service: &Service, defaults: &LoadBalancer) -> usize {
     let node_ports = service.ports.iter().filter(|port| port.node_port.is_some()).count();
     let of_family = |cluster_ip: &IpAddr| {
         let others = service.load_balancer_ips.iter().chain(&service.external_ips);
         let addresses = 1 + others.filter(|ip| Family::of(*cluster_ip).has(**ip)).count();
         addresses * service.ports.len() + node_ports + 1
     };
-    service.cluster_ips.iter().map(of_family).sum()
+    service.cluster_ips.iter().map(of_family).sum::<usize>() + stray_packets(service, defaults).count()
+}
+
+/// No other host has a pool's address, so whatever else the network sends there ends at the node.
+fn stray_packets(service: &Service, defaults: &LoadBalancer) -> impl Iterator<Item = Claim> {
+    service.load_balancer_ips.iter().filter(|address| defaults.pools.contains(**address)).map(|&address| {
+        Claim {
+            clients: Clients::Outside,
+            ..Claim::new(FrontendKey { address, port: None }, Rank::LoadBalancer, Arc::default())
+        }
+    })
 }
 
 /// The first `limit` claims, in order of rank. The rest are never built, since ports times addresses can exceed
@@ -125,11 +163,14 @@ pub(super) fn of_service(
     service: &Service,
     slices: &[&EndpointSlice],
     topology: &Topology,
+    defaults: &LoadBalancer,
     limit: usize,
 ) -> Vec<Claim> {
     let pairs = service.cluster_ips.iter().flat_map(|ip| service.ports.iter().map(move |port| (*ip, port)));
-    let ports: Vec<_> =
-        pairs.take(limit).map(|(ip, port)| PortClaims::new(service, ip, port, slices, topology)).collect();
+    let ports: Vec<_> = pairs
+        .take(limit)
+        .map(|(ip, port)| PortClaims::new(service, ip, port, slices, topology, defaults))
+        .collect();
     let [v4_ranges, v6_ranges] = Family::BOTH.map(|family| source_ranges(service, family));
 
     let cluster_ips = ports.iter().map(|port| port.internal.clone());
@@ -147,7 +188,7 @@ pub(super) fn of_service(
     });
     let external_ips = ports.iter().flat_map(|port| port.at_each(&service.external_ips, Rank::ExternalIp));
     let claims = cluster_ips.chain(undefined_ports).chain(node_ports).chain(load_balancers);
-    claims.chain(external_ips).take(limit).collect()
+    claims.chain(stray_packets(service, defaults)).chain(external_ips).take(limit).collect()
 }
 
 /// The `healthCheckNodePort` is not a frontend, but needs admission too: the agent could bind a reserved port while
@@ -174,6 +215,7 @@ impl<'a> PortClaims<'a> {
         port: &'a ServicePort,
         slices: &[&EndpointSlice],
         topology: &Topology,
+        defaults: &LoadBalancer,
     ) -> Self {
         let family = Family::of(cluster_ip);
         let candidates = Candidates::new(slices, port, family);
@@ -190,7 +232,11 @@ impl<'a> PortClaims<'a> {
             port,
             internal: Claim { backends, ..any.clone() },
             // `externalTrafficPolicy` applies only to outside clients. Local pods may use any backend.
-            external: Claim { outside_backends: local(service.external_policy), ..any },
+            external: Claim {
+                outside_backends: local(service.external_policy),
+                balancing: Balancing::of(service, port.protocol, defaults),
+                ..any
+            },
         }
     }
 

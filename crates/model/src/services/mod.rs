@@ -6,8 +6,10 @@
 
 mod admission;
 mod backends;
+mod balanced;
 mod claims;
 mod frontends;
+pub mod maglev;
 mod owner;
 mod quota;
 mod refusal;
@@ -15,10 +17,11 @@ mod table;
 
 pub use admission::PROXY_HEALTH_PORT;
 pub use backends::Topology;
-pub use frontends::{Clients, Frontend, FrontendKey, HostPort};
+pub use balanced::Balanced;
+pub use frontends::{Balancing, Clients, Frontend, FrontendKey, HostPort};
 pub use owner::Owner;
 pub use quota::Cut;
-pub use table::{Eligible, HealthCheck, ServiceTable};
+pub use table::{HealthCheck, ServiceTable};
 
 #[cfg(test)]
 mod tests;

@@ -62,6 +62,7 @@ impl Quotas {
         claims.into_iter().enumerate().map(move |(index, claim)| {
             let frontend = Frontend {
                 clients: claim.clients,
+                balancing: claim.balancing,
                 is_held_by_host: claim.is_held_by_host,
                 backends: claim.backends[..backends[2 * index]].into(),
                 outside_backends: claim.outside_backends.map(|all| all[..backends[2 * index + 1]].into()),

@@ -5,17 +5,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::admission::{Admission, Topic};
-use super::backends::{Topology, serving_nodes};
+use super::backends::Topology;
+use super::balanced::{Balanced, BalancedIndex};
 use super::claims::{ClaimIndex, EvaluatedClaims};
-use super::frontends::{self, Claim, Frontend, FrontendKey, HostPort, Rank};
+use super::frontends::{self, Balancing, Claim, Frontend, FrontendKey, HostPort, Rank};
 use super::owner::{Owner, is_kubernetes_service};
 use super::quota::{Cut, Quotas};
-use crate::objects::{Change, EndpointSlice, Name, Node, Service, TrafficPolicy};
+use crate::objects::{Change, EndpointSlice, Name, Node, Service};
 use crate::report::Problem;
-use crate::settings::Settings;
-
-/// The nodes that may announce a LoadBalancer address; `None` stands for all.
-pub type Eligible = Option<BTreeSet<Box<str>>>;
+use crate::settings::{LoadBalancer, Settings};
 
 /// What a load balancer is told on a Service's `healthCheckNodePort`.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +25,7 @@ pub struct HealthCheck {
 pub struct ServiceTable {
     me: Name,
     topology: Topology,
+    defaults: LoadBalancer,
     services: HashMap<Name, (Arc<Owner>, Box<Service>)>,
     slices: HashMap<Arc<Name>, Box<EndpointSlice>>,
     slices_by_service: HashMap<Name, Vec<Arc<Name>>>,
@@ -39,7 +38,8 @@ pub struct ServiceTable {
     quotas: Quotas,
     health_checks: BTreeMap<Name, (u16, usize)>,
     flawed: BTreeSet<Name>,
-    announcers: BTreeMap<Name, Eligible>,
+    balanced: BalancedIndex,
+    with_dsr: HashSet<Name>,
 }
 
 impl ServiceTable {
@@ -56,7 +56,9 @@ impl ServiceTable {
             quotas: Quotas::new(&settings.bpf),
             health_checks: BTreeMap::new(),
             flawed: BTreeSet::new(),
-            announcers: BTreeMap::new(),
+            balanced: BalancedIndex::default(),
+            with_dsr: HashSet::new(),
+            defaults: settings.load_balancer.clone(),
             me,
         }
     }
@@ -64,6 +66,10 @@ impl ServiceTable {
     /// Follows the live settings. A former VIP stays reserved, as its process may hold it for a while yet.
     pub fn set_settings(&mut self, settings: &Settings) {
         self.admission.set_settings(settings);
+        if self.defaults != settings.load_balancer {
+            self.defaults = settings.load_balancer.clone();
+            self.changed.extend(self.services.values().map(|(owner, _)| owner.clone()));
+        }
     }
 
     pub fn apply_node(&mut self, change: Change<Node>) {
@@ -229,12 +235,20 @@ impl ServiceTable {
         self.health_checks.iter().map(|(name, (port, count))| (*port, check(name, *count))).collect()
     }
 
-    /// The LoadBalancer addresses, each with the nodes that may announce it.
-    pub fn load_balancers(&self) -> impl Iterator<Item = (IpAddr, &Eligible)> {
-        let services =
-            self.announcers.iter().filter_map(|(name, eligible)| Some((self.service(name)?, eligible)));
-        services
-            .flat_map(|(service, eligible)| service.load_balancer_ips.iter().map(move |ip| (*ip, eligible)))
+    /// The LoadBalancer addresses whose Services have changed since the last call.
+    pub fn take_balanced_changes(&mut self) -> BTreeSet<IpAddr> {
+        std::mem::take(&mut self.balanced.changed)
+    }
+
+    /// `None` unless a Service has the address, and it is ours to announce.
+    pub fn balanced(&self, address: IpAddr) -> Option<Balanced> {
+        self.balanced
+            .get(address)
+            .filter(|_| self.defaults.pools.contains(address) && !self.admission.is_taken(address))
+    }
+
+    pub fn uses_dsr(&self) -> bool {
+        !self.with_dsr.is_empty()
     }
 
     /// The owners that do not fit in the maps.
@@ -271,14 +285,22 @@ impl ServiceTable {
     fn update_indexes(&mut self, name: &Name) {
         self.flawed.remove(name);
         self.health_checks.remove(name);
-        self.announcers.remove(name);
+        self.balanced.remove(name);
+        self.with_dsr.remove(name);
         let Some((_, service)) = self.services.get(name) else { return };
         if self.flaws_of(name, service).next().is_some() {
             self.flawed.insert(name.clone());
         }
         if !service.load_balancer_ips.is_empty() {
-            let is_local = service.external_policy == TrafficPolicy::Local;
-            self.announcers.insert(name.clone(), is_local.then(|| serving_nodes(&self.slices_of(name))));
+            let balanced = Balanced::of(service, &self.slices_of(name), &self.topology);
+            self.balanced.insert(name, &service.load_balancer_ips, &balanced);
+        }
+        if service
+            .ports
+            .iter()
+            .any(|port| Balancing::of(service, port.protocol, &self.defaults) == Balancing::Dsr)
+        {
+            self.with_dsr.insert(name.clone());
         }
         let is_admitted =
             |key: &FrontendKey| self.admission.evaluate(*key, Rank::NodePort, Some(service)).is_ok();
@@ -308,20 +330,33 @@ impl ServiceTable {
     }
 
     fn count_claims(&self, owner: &Owner) -> usize {
-        self.service_of(owner).map_or_else(|| self.host_ports_of(owner).len(), frontends::count_of_service)
+        self.service_of(owner).map_or_else(
+            || self.host_ports_of(owner).len(),
+            |service| frontends::count_of_service(service, &self.defaults),
+        )
     }
 
     fn evaluate(&self, owner: &Owner) -> EvaluatedClaims {
         let (service, limit) = (self.service_of(owner), self.quotas.frontends.limit(owner));
         let claims = match service {
-            Some(service) => {
-                frontends::of_service(service, &self.slices_of(&owner.name), &self.topology, limit)
-            }
+            Some(service) => frontends::of_service(
+                service,
+                &self.slices_of(&owner.name),
+                &self.topology,
+                &self.defaults,
+                limit,
+            ),
             None => self.host_ports_of(owner).iter().take(limit).cloned().collect(),
         };
         let (mut evaluated, mut seen) = (EvaluatedClaims::default(), HashSet::new());
         for claim in claims.into_iter().filter(|claim| seen.insert(claim.key)) {
             evaluated.topics.extend(Topic::of(claim.key, claim.rank));
+            if claim.key.port.is_none()
+                && claim.rank != Rank::ClusterIp
+                && self.admission.is_taken(claim.key.address)
+            {
+                continue;
+            }
             let Err(refusal) = self.admission.evaluate(claim.key, claim.rank, service) else {
                 let is_local = || self.admission.local_addresses().contains(&claim.key.address);
                 evaluated

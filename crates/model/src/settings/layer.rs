@@ -11,6 +11,7 @@ use super::values::Settings;
 pub const LIVE_KEYS: &[&str] = &[
     "MTU",
     "autoDirectNodeRoutes",
+    "bgp",
     "enableIPv4Masquerade",
     "enableIPv6Masquerade",
     "externalIPs",

@@ -17,6 +17,7 @@ pub fn check(settings: &Settings) -> Result<(), Violation> {
     check_numbers(settings)?;
     check_routing(settings)?;
     check_pools(settings)?;
+    check_bgp(settings)?;
     for (key, path) in [("cni.binPath", &settings.cni.bin_path), ("cni.confPath", &settings.cni.conf_path)] {
         if !path.starts_with('/') {
             return refuse(key, format!("is {path:?}"), "give an absolute path");
@@ -88,8 +89,38 @@ fn check_routing(settings: &Settings) -> Result<(), Violation> {
     Ok(())
 }
 
+fn check_bgp(Settings { bgp, .. }: &Settings) -> Result<(), Violation> {
+    if bgp.local_asn == 0 && !bgp.peers.is_empty() {
+        let (message, fix) =
+            ("bgp.peers needs bgp.localASN".into(), "set it to the nodes' own AS number".into());
+        return Err(Violation { keys: vec!["bgp.localASN", "bgp.peers"], message, fix });
+    }
+    for peer in &bgp.peers {
+        let is_a_name = peer.password_secret.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+        let (fault, fix) = match peer.address {
+            address if !is_routable(address) => {
+                ("is no unicast address beyond link scope", "give the router's own")
+            }
+            _ if peer.asn == 0 || peer.port == 0 => ("has an asn or a port of 0", "give the router's"),
+            _ if !is_a_name => {
+                ("has a passwordSecret that is no name", "give a Secret's name, not the password")
+            }
+            _ => continue,
+        };
+        return refuse("bgp.peers", format!("has {}, which {fault}", peer.address), fix);
+    }
+    Ok(())
+}
+
 fn check_pools(settings: &Settings) -> Result<(), Violation> {
-    let mut ends = settings.load_balancer.pools.iter().flat_map(|pool| [pool.first, pool.last]);
+    let pools = &settings.load_balancer.pools;
+    for (pool, other) in pools.iter().flat_map(|pool| pools.iter().map(move |other| (pool, other))) {
+        if pool.name < other.name && other.addresses.iter().any(|span| pool.overlaps(*span)) {
+            let fault = format!("has addresses in both {:?} and {:?}", pool.name, other.name);
+            return refuse("loadBalancer.pools", fault, "give each address to one pool");
+        }
+    }
+    let mut ends = pools.spans().flat_map(|span| [span.first, span.last]);
     if let Some(end) = ends.find(|end| !is_routable(*end)) {
         let fix = "give free unicast addresses of the nodes' network";
         return refuse("loadBalancer.pools", format!("includes {end}"), fix);

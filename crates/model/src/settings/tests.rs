@@ -42,7 +42,7 @@ fn empty_strings_and_null_are_unset_and_ports_may_be_quoted() {
 fn a_mistake_is_named_and_gets_the_default() {
     for (json, named) in [
         (r#"{"routingmode": "native"}"#, "unknown key routingmode"),
-        (r#"{"bgp": {"a": 1, "b": 2}}"#, "unknown key bgp."),
+        (r#"{"egress": {"a": 1, "b": 2}}"#, "unknown key egress"),
         (r#"{"hubble": {"metrics": {"prot": 1}}}"#, "unknown key hubble.metrics.prot"),
         (r#"{"k8sServicePort": "https"}"#, "\"https\""),
         (r#"{"MTU": {"a": 1}}"#, "MTU in BOOTLACE_SETTINGS is invalid"),
@@ -96,7 +96,7 @@ fn a_bad_live_value_keeps_its_last_good_state_while_the_others_apply() {
             assert_eq!(current.settings, Settings { mtu, ..good.clone() });
         }
         let mended = node.edit(&[]);
-        assert_eq!((mended.problems, mended.settings.load_balancer.pools), (vec![], vec![]));
+        assert_eq!((mended.problems, mended.settings.load_balancer.pools.len()), (vec![], 0));
     }
 }
 

@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 
-use crate::net::{Family, Span};
+use crate::bgp::Bgp;
+use crate::net::Family;
+use crate::objects::{Algorithm, ForwardingMode};
+use crate::pools::Pools;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]
@@ -41,6 +44,7 @@ pub struct Settings {
     pub cni: Cni,
     pub ipam: Ipam,
     pub load_balancer: LoadBalancer,
+    pub bgp: Bgp,
     pub vip: Vip,
     /// Report what NetworkPolicies would deny, and let it through.
     pub policy_audit_mode: bool,
@@ -73,6 +77,7 @@ impl Default for Settings {
             cni: Cni::default(),
             ipam: Ipam::default(),
             load_balancer: LoadBalancer::default(),
+            bgp: Bgp::default(),
             vip: Vip::default(),
             policy_audit_mode: false,
             encryption: Encryption::default(),
@@ -188,8 +193,12 @@ impl Ipam {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoadBalancer {
-    /// The addresses that LoadBalancer Services are given, and that nodes answer ARP and NDP for.
-    pub pools: Vec<Span>,
+    /// The addresses that LoadBalancer Services are given, and that nodes announce.
+    pub pools: Pools,
+    /// Further values of `loadBalancerClass` to serve.
+    pub classes: Vec<Box<str>>,
+    pub algorithm: Algorithm,
+    pub mode: ForwardingMode,
 }
 
 /// The chart's other `vip` values concern only the VIP's own container.

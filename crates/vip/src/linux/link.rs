@@ -32,6 +32,8 @@ pub struct Link {
     pub name: String,
     pub mac: [u8; 6],
     pub source: IpAddr,
+    /// Where other nodes reach this one's API server. Unlike `source`, it is never link-local.
+    pub server: Option<IpAddr>,
     /// The group, or the peers other than this node.
     pub destinations: Vec<IpAddr>,
 }
@@ -77,7 +79,9 @@ impl Link {
         if settings.peers.is_empty() {
             destinations.push(packet::group(vip));
         }
-        Ok(Self { index, name, mac, source, destinations })
+        let routable = on_link().filter(|own| !own.is_vip() && !own.unsettled).map(|own| own.net.addr());
+        let server = [source].into_iter().chain(routable).find(|address| !is_link_local(*address));
+        Ok(Self { index, name, mac, source, server, destinations })
     }
 }
 

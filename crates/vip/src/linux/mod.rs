@@ -1,13 +1,13 @@
 //! The driver: sockets, netlink and a clock around the election.
 
+mod anycast;
+mod balancer;
 mod kernel;
 mod link;
 mod probe;
 mod reporter;
 mod session;
 mod sockets;
-
-pub use sockets::GarpSender;
 
 use std::path::Path;
 use std::pin::pin;
@@ -45,7 +45,8 @@ pub async fn run(settings: &Settings, directory: &Path) -> anyhow::Result<()> {
     let reporting = reporter::publish(writer, &status);
     let serving = async {
         let result = tokio::select! {
-            result = serve(settings, &kernel, &status, stop) => result,
+            result = serve(settings, &kernel, &status, stop.clone()), if settings.routers.is_empty() => result,
+            result = anycast::run(settings, directory, &kernel, &status, stop), if !settings.routers.is_empty() => result,
             Err(error) = probe::watch(settings, &status) => Err(error),
         };
         status.close();

@@ -23,15 +23,41 @@ use crate::health::{Health, HealthUrl};
 
 const PAUSE: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(2);
+const ETCD_PAUSE: Duration = Duration::from_secs(1);
+/// The API server itself waits 2 s for etcd.
+const ETCD_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_HEAD: u64 = 16 * 1024;
 
 /// Keeps the node's health in `status`. Each probe makes a new connection, as a new client would.
 pub async fn watch(settings: &Settings, status: &Status) -> anyhow::Result<Infallible> {
     let Some(url) = &settings.health else { return std::future::pending().await };
     let tls = connector()?;
+    tokio::select! {
+        never = watch_server(url, &tls, settings.address, status) => Ok(never),
+        never = watch_etcd(url.with_etcd(), &tls, settings.address, status) => Ok(never),
+    }
+}
+
+async fn watch_etcd(url: Option<HealthUrl>, tls: &TlsConnector, vip: IpAddr, status: &Status) -> Infallible {
+    let Some(url) = url else { return std::future::pending().await };
+    loop {
+        sleep(ETCD_PAUSE).await;
+        if status.health() == Health::Healthy {
+            let answer = timeout(ETCD_TIMEOUT, ask(&url, tls, vip, status)).await;
+            // A server that cannot be dialled at all is the other probe's to find.
+            if !matches!(answer, Ok(Err(_))) {
+                status.record_etcd(
+                    matches!(answer, Ok(Ok(code)) if Health::of_status(code) == Health::Healthy),
+                );
+            }
+        }
+    }
+}
+
+async fn watch_server(url: &HealthUrl, tls: &TlsConnector, vip: IpAddr, status: &Status) -> Infallible {
     let mut previous = Health::Failing;
     loop {
-        let (probe, detail) = match timeout(TIMEOUT, ask(url, &tls, settings.address, status)).await {
+        let (probe, detail) = match timeout(TIMEOUT, ask(url, tls, vip, status)).await {
             Ok(Ok(code)) => (Health::of_status(code), format!("HTTP {code}")),
             Ok(Err(error)) => (Health::Failing, format!("{error:#}")),
             Err(_) => (Health::Failing, format!("no answer in {TIMEOUT:?}")),

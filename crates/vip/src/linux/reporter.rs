@@ -6,13 +6,14 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use bootlace_model::report::SessionReport;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use crate::Settings;
-use crate::health::Health;
+use crate::health::{Etcd, Health};
 use crate::report::{IgnoreReason, Ignored, Report, Role, Writer};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -23,6 +24,8 @@ const RECENT: Duration = Duration::from_secs(10);
 pub struct Status {
     report: RefCell<Report>,
     last_ignored: RefCell<BTreeMap<IgnoreReason, Instant>>,
+    etcd: Cell<Etcd>,
+    began: Instant,
     changed: Notify,
     closed: Cell<bool>,
 }
@@ -32,6 +35,8 @@ impl Status {
         Self {
             report: Report::new(settings).into(),
             last_ignored: RefCell::default(),
+            etcd: Cell::default(),
+            began: Instant::now(),
             changed: Notify::new(),
             closed: false.into(),
         }
@@ -40,6 +45,40 @@ impl Status {
     /// A node with no health URL counts as healthy.
     pub fn health(&self) -> Health {
         self.report.borrow().health.unwrap_or(Health::Healthy)
+    }
+
+    /// Its health, with etcd taken into account.
+    pub fn rank(&self, holds: bool) -> Health {
+        let (etcd, now) = (self.etcd.get(), self.began.elapsed());
+        let lacks_etcd = if holds { etcd.is_lost(now) } else { etcd.is_in_doubt(now) };
+        self.health().min(if lacks_etcd { Health::Listening } else { Health::Healthy })
+    }
+
+    pub fn record_etcd(&self, passes: bool) {
+        let (mut etcd, now) = (self.etcd.get(), self.began.elapsed());
+        etcd.record(passes, now);
+        self.etcd.set(etcd);
+        if self.set(|report| &mut report.lacks_etcd, etcd.is_lost(now)) {
+            info!("this node's API server {} etcd", if passes { "reaches" } else { "has lost" });
+        }
+    }
+
+    pub fn set_sessions(&self, sessions: Vec<SessionReport>) {
+        let before = self.report.borrow().bgp.clone();
+        let is_new = |problem: &&_| before.iter().all(|old| old.problem.as_ref() != Some(*problem));
+        sessions
+            .iter()
+            .flat_map(|session| &session.problem)
+            .filter(is_new)
+            .for_each(|problem| info!("{problem}"));
+        self.set(|report| &mut report.bgp, sessions);
+    }
+
+    pub fn set_balancing(&self, servers: Vec<IpAddr>, fault: Option<String>) {
+        self.set(|report| &mut report.balancing_fault, fault);
+        if self.set(|report| &mut report.balanced_over, servers.clone()) && !servers.is_empty() {
+            info!("new connections go to {servers:?}");
+        }
     }
 
     pub fn set_interface(&self, name: &str) {

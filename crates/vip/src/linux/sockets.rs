@@ -4,10 +4,11 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 
+use bootlace_datapath::neighbours::send_frame;
 use nix::libc;
 use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, LinkAddr, MsgFlags, SockaddrIn6, SockaddrLike, SockaddrStorage,
-    recvmsg, sendmsg, sendto, setsockopt, sockopt,
+    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn6, SockaddrStorage, recvmsg, sendmsg,
+    setsockopt, sockopt,
 };
 use socket2::{Domain, InterfaceIndexOrAddress, Protocol, Socket, Type};
 use tokio::io::unix::AsyncFd;
@@ -23,7 +24,8 @@ pub const BUFFER: usize = 4096;
 pub struct Sockets<'a> {
     link: &'a Link,
     vrrp: AsyncFd<Socket>,
-    garp: GarpSender,
+    /// It has no protocol, so it receives nothing.
+    frames: Socket,
 }
 
 impl<'a> Sockets<'a> {
@@ -51,20 +53,28 @@ impl<'a> Sockets<'a> {
                 vrrp.join_multicast_v6(&group, link.index)?;
             }
         }
-        Ok(Self { link, vrrp: register(vrrp)?, garp: GarpSender::open()? })
+        Ok(Self {
+            link,
+            vrrp: register(vrrp)?,
+            frames: Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?,
+        })
     }
 
     /// Tries every destination, and gives the last error.
     pub fn advertise(&self, advertisement: &Advertisement) -> io::Result<()> {
         let mut result = Ok(());
         for &destination in &self.link.destinations {
-            result = self.send(&advertisement.encode(self.link.source, destination), destination).and(result);
+            result = self.advertise_to(destination, advertisement).and(result);
         }
         result
     }
 
+    pub fn advertise_to(&self, destination: IpAddr, advertisement: &Advertisement) -> io::Result<()> {
+        self.send(&advertisement.encode(self.link.source, destination), destination)
+    }
+
     pub fn announce(&self, vip: IpAddr) -> io::Result<()> {
-        self.garp.announce(vip, self.link.index, self.link.mac)
+        send_frame(&self.frames, self.link.index, &packet::announcement(vip, self.link.mac))
     }
 
     /// Waits for packets that came after the last wait.
@@ -140,38 +150,4 @@ fn split_ipv4(packet: &[u8]) -> Option<(Envelope, &[u8])> {
 fn register(socket: Socket) -> io::Result<AsyncFd<Socket>> {
     // SAFETY: a `Socket` owns one descriptor and keeps it open until it is dropped.
     Ok(unsafe { AsyncFd::register(socket) }?)
-}
-
-/// Sends gratuitous ARP and unsolicited neighbour advertisements. Its socket has no protocol, so it receives nothing.
-pub struct GarpSender(Socket);
-
-impl GarpSender {
-    pub fn open() -> io::Result<Self> {
-        Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None).map(Self)
-    }
-
-    pub fn announce(&self, address: IpAddr, device: u32, mac: [u8; 6]) -> io::Result<()> {
-        sendto(
-            self.0.as_raw_fd(),
-            &packet::announcement(address, mac),
-            &link_address(device)?,
-            MsgFlags::empty(),
-        )?;
-        Ok(())
-    }
-}
-
-#[expect(unsafe_code, reason = "nix has no safe way to make a link-layer address")]
-fn link_address(index: u32) -> io::Result<LinkAddr> {
-    let raw = libc::sockaddr_ll {
-        sll_family: libc::AF_PACKET as _,
-        sll_ifindex: index as _,
-        sll_protocol: 0,
-        sll_hatype: 0,
-        sll_pkttype: 0,
-        sll_halen: 0,
-        sll_addr: [0; 8],
-    };
-    // SAFETY: the pointer is to a whole, initialised `sockaddr_ll`, which is copied.
-    unsafe { LinkAddr::from_raw((&raw const raw).cast(), None) }.ok_or(io::ErrorKind::InvalidInput.into())
 }

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
-use bootlace_model::report::Problem;
+use bootlace_model::report::{Problem, SessionReport};
 use serde::{Deserialize, Serialize};
 
 pub use self::problems::problems_of;
@@ -48,6 +48,16 @@ pub struct Report {
     /// Whether the certificate last served at the health URL is valid for the VIP.
     pub certificate_names_vip: Option<bool>,
     pub ignored: BTreeMap<IgnoreReason, Ignored>,
+    /// The API server has not reached etcd for a while.
+    #[serde(default)]
+    pub lacks_etcd: bool,
+    /// The API servers that this node spreads connections over, or why it cannot.
+    #[serde(default)]
+    pub balanced_over: Vec<IpAddr>,
+    #[serde(default)]
+    pub balancing_fault: Option<String>,
+    #[serde(default)]
+    pub bgp: Vec<SessionReport>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,6 +94,10 @@ impl Report {
             health_detail: settings.health.as_ref().map(|_| "no answer yet".into()),
             certificate_names_vip: None,
             ignored: BTreeMap::new(),
+            lacks_etcd: false,
+            balanced_over: Vec::new(),
+            balancing_fault: None,
+            bgp: Vec::new(),
         }
     }
 

@@ -27,6 +27,8 @@ impl Reading {
             held_here: present.is_some_and(|report| report.role == Role::Holder),
             holder: present.and_then(|report| report.holder),
             health: present.and_then(|report| report.health).map(|health| health.to_string()),
+            bgp: present.map(|report| report.bgp.clone()).unwrap_or_default(),
+            balanced_over: present.map(|report| report.balanced_over.clone()).unwrap_or_default(),
         }
     }
 
@@ -79,7 +81,22 @@ impl Reading {
         });
         let recent = report.ignored.iter().filter(|(_, ignored)| ignored.recent);
         let ignored = recent.map(|(reason, ignored)| reason.explain(vip, ignored.from));
-        [fault, self.health_problem(), certificate].into_iter().flatten().chain(ignored).collect()
+        let unbalanced = report.balancing_fault.as_ref().map(|why| {
+            let message = format!("this node does not balance connections to VIP {vip}: {}", printable(why));
+            Problem::new(
+                Reason::VipNotBalanced,
+                message,
+                "turn forwarding on, with nftables' nat, fib and numgen in the kernel",
+            )
+        });
+        // With a router in each rack, a node reaches only some of those that are listed.
+        let has_session = report.bgp.iter().any(|session| session.established);
+        let unrouted = report.bgp.iter().filter(|_| !has_session).find_map(|session| session.problem.clone());
+        [fault, self.health_problem(), certificate, unbalanced, unrouted]
+            .into_iter()
+            .flatten()
+            .chain(ignored)
+            .collect()
     }
 
     fn health_problem(&self) -> Option<Problem> {
@@ -90,7 +107,9 @@ impl Reading {
             Role::Holder => "and it keeps the address only until a node is healthier",
             Role::Backup | Role::Waiting => "so it is the last choice to hold the address",
         };
-        (report.health == Some(Health::Failing)).then(|| {
+        let is_failing = report.health == Some(Health::Failing);
+        let detail = if is_failing { &detail } else { "its API server does not reach etcd" };
+        (is_failing || report.lacks_etcd).then(|| {
             let message = format!("this node fails the health check of VIP {vip} ({detail}), {consequence}");
             Problem::new(Reason::VipHealthFailing, message, "check its API server")
         })

@@ -244,7 +244,13 @@ fn strangers_are_reported_and_ignored(mut scene: Scene) {
     }
 
     let interval = Duration::from_secs(1);
-    let winning = Advertisement { router_id: VIP, priority: 254, interval, addresses: vec![low.vip] };
+    let winning = Advertisement {
+        router_id: VIP,
+        is_standby: false,
+        priority: 254,
+        interval,
+        addresses: vec![low.vip],
+    };
     let winning = winning.encode(client.address, low.address);
     let mut damaged = winning.clone();
     damaged[7] ^= 1;

@@ -1,5 +1,6 @@
 //! Commands that look at a running Bootlace.
 
+mod bgp;
 mod connectivity;
 mod policy;
 mod probe;
@@ -18,6 +19,10 @@ pub enum Command {
     /// Starts probe pods in a namespace of their own, and removes it afterwards. Exits with 0 if every
     /// check passes, and with 1 otherwise.
     Connectivity(connectivity::Args),
+    /// Show each node's BGP sessions, and why any is down
+    ///
+    /// Exits with 0 if every session is established, and with 1 otherwise.
+    Bgp(bgp::Args),
     /// Ask about NetworkPolicies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -31,6 +36,7 @@ impl Command {
         match self {
             Self::Status(args) => super::block_on(args.run()),
             Self::Connectivity(args) => super::block_on(args.run()),
+            Self::Bgp(args) => super::block_on(args.run()),
             Self::Policy(command) => super::block_on(command.run()),
             Self::Probe(command) => super::block_on(command.run()),
         }

@@ -35,11 +35,7 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
-        let scope = match self.node {
-            Some(name) => Scope::Node(name),
-            None if self.local => Scope::Local,
-            None => Scope::Cluster,
-        };
+        let scope = Scope::new(self.node, self.local);
         let is_one_node = scope != Scope::Cluster;
         let mut monitor = Monitor::new(self.cluster, scope, note);
         let verdict = if self.wait { monitor.wait(self.timeout).await } else { monitor.check().await };

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use bootlace_datapath::bpf::{PIN_ROOT, read_frontends};
-use bootlace_model::services::{Clients, Frontend, FrontendKey};
+use bootlace_model::services::{Balancing, Clients, Frontend, FrontendKey};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut frontends = read_frontends(root.as_deref().unwrap_or(Path::new(PIN_ROOT))).context(
         "the maps cannot be read; run this as root on a node, or through `kubectl exec` in an agent's pod",
     )?;
-    // Each ClusterIP has one more entry, which only refuses its other ports.
+    // Each ClusterIP and each address of a pool has one more entry, which only refuses its other ports.
     frontends.retain(|key, _| key.port.is_some());
 
     let output = match args.format {
@@ -58,6 +58,7 @@ fn to_json((key, frontend): (&FrontendKey, &Frontend)) -> Value {
         "port": key.port.map(|(port, _)| port),
         "protocol": key.port.map(|(_, protocol)| protocol),
         "clients": frontend.clients,
+        "balancing": frontend.balancing,
         "backends": frontend.backends,
         "outsideBackends": frontend.outside_backends,
         "affinitySeconds": frontend.affinity_seconds,
@@ -71,6 +72,8 @@ fn describe(frontend: &Frontend) -> String {
         (frontend.clients == Clients::Inside).then(|| "only for this node and its pods".into()),
         (frontend.clients == Clients::Outside).then(|| "only for packets from the network".into()),
         frontend.outside_backends.as_ref().map(|backends| format!("from outside: {}", list(backends))),
+        (frontend.balancing == Balancing::Maglev).then(|| "Maglev".into()),
+        (frontend.balancing == Balancing::Dsr).then(|| "DSR".into()),
         frontend.affinity_seconds.map(|seconds| format!("affinity: {seconds} s")),
         frontend.source_ranges.as_ref().map(|ranges| format!("only from: {}", list(ranges))),
     ];

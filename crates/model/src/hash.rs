@@ -1,6 +1,6 @@
-//! Rendezvous hashing.
+//! A hash that is the same on every node and in every release.
 
-/// Orders nodes differently for each subject, and alike on every node and in every release.
+/// Orders nodes differently for each subject, as rendezvous hashing needs.
 pub fn score(subject: &str, node: &str) -> u64 {
     let bytes = subject.bytes().chain([0]).chain(node.bytes());
     let fnv = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
