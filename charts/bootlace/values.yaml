@@ -103,8 +103,13 @@ vip:
   # l2, or bgp for every healthy control-plane node to announce it to bgp.peers.
   announce: l2
 
-# Report what NetworkPolicies would deny, as flows and in a metric, and let it through.
+# Report what policies would deny, as flows and in a metric, and let it through.
 policyAuditMode: false
+crds:
+  # Install the CRDs of Cilium's policies, in a cluster that lacks them. Those that exist are enforced either way.
+  cilium: false
+  # Likewise for ClusterNetworkPolicy.
+  clusterNetworkPolicy: false
 
 encryption:
   # Encrypt pod traffic between nodes with WireGuard.
@@ -157,7 +162,7 @@ bpf:
   pods: 4096
   # Fragmented datagrams in flight.
   fragments: 4096
-  # Rules of NetworkPolicies as compiled for one node's pods, and likewise the addresses that they name.
+  # Rules of policies as compiled for one node's pods, and likewise the addresses that they name.
   policy: 524288
 
 # How much the agents log: error, warn, info or debug.

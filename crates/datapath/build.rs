@@ -21,6 +21,7 @@ fn main() {
         .clang_args(defines)
         .prepend_enum_name(false)
         .derive_default(true)
+        .no_default("dns_record")
         .derive_eq(true)
         .derive_hash(true)
         .layout_tests(false)

@@ -16,7 +16,7 @@ pub(crate) struct Image<'a> {
     pub programs: &'a [(&'a str, &'a Path)],
     /// Files of this machine, each at its own path.
     pub host_files: &'a [&'a str],
-    /// More names for them: the link, then the program.
+    /// More names for them: the link, which may be an absolute path, then the program.
     pub links: &'a [(&'a str, &'a str)],
     pub entrypoint: &'a [&'a str],
     pub command: &'a [&'a str],
@@ -70,8 +70,8 @@ impl Image<'_> {
         for (link, program) in self.links {
             layer.append_link(
                 &mut header(EntryType::Symlink, 0o777, 0),
-                format!("usr/bin/{link}"),
-                program,
+                link.strip_prefix('/').map_or(format!("usr/bin/{link}"), String::from),
+                format!("/usr/bin/{program}"),
             )?;
         }
         Ok(layer.into_inner()?)

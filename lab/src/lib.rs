@@ -28,6 +28,7 @@ mod pod;
 pub mod product;
 mod reference;
 pub mod released;
+pub mod resolver;
 pub mod router;
 mod service;
 mod shape;

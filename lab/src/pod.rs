@@ -52,6 +52,21 @@ pub struct Pod<'a> {
 }
 
 impl Lab {
+    /// Gives the nodes a stand-in for the image that Kubernetes' conformance suites run.
+    pub fn load_agnhost(&self) -> Result<()> {
+        let archive = self.dir.join("agnhost.tar");
+        Image {
+            name: "registry.k8s.io/e2e-test-images/agnhost:2.45",
+            programs: &[("lab-helper", &self.helper())],
+            host_files: &[],
+            links: &[("/agnhost", "lab-helper"), ("/bin/bash", "lab-helper")],
+            entrypoint: &["/agnhost"],
+            command: &[],
+        }
+        .write(&archive)?;
+        self.load_image(&archive)
+    }
+
     /// Starts a pod that runs the test server on each of these nodes, named `<app>-<position>` from 0.
     pub fn servers_on<const N: usize>(&self, app: &str, nodes: [u8; N]) -> Result<[Pod<'_>; N]> {
         let manifest = |(position, node)| Pod::manifest(app, &format!("{app}-{position}"), node);

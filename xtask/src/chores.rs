@@ -106,6 +106,18 @@ pub fn hosts(filter: Option<&str>) -> Result<()> {
     cargo_test()?.args(["--workspace", "--test", "kernel"]).env("CLANG", tools::find("clang-22")?).show()
 }
 
+pub fn conformance() -> Result<()> {
+    setup(&[Task::Lab], tools::KUBERNETES)?;
+    cargo_test()?
+        .args(IGNORED)
+        .args([
+            "--nocapture",
+            "--exact",
+            "conformance::the_network_policy_api_suite_passes_with_all_features",
+        ])
+        .show()
+}
+
 pub fn upgrade(filter: &str) -> Result<()> {
     setup(&[Task::Lab], tools::KUBERNETES)?;
     released::build()?;

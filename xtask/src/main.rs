@@ -42,6 +42,8 @@ enum Task {
         /// Only the tests whose names start with this, after `hosts::`.
         filter: Option<String>,
     },
+    /// Runs upstream's conformance suite for ClusterNetworkPolicy, with its experimental features.
+    Conformance,
     /// Measures Bootlace beside `ptp` with kube-proxy. The machine should be idle.
     Bench(bootlace_lab::bench::Options),
     /// Churns pods, Services and policies while it kills agents, API servers and nodes, and checks what is left.
@@ -102,6 +104,7 @@ impl Task {
             Self::Variants => chores::variants(),
             Self::Guest { linux, filter } => chores::guest(linux, filter.as_deref()),
             Self::Hosts { filter } => chores::hosts(filter.as_deref()),
+            Self::Conformance => chores::conformance(),
             Self::Bench(options) => bench::run(&options),
             Self::Soak { minutes, seed } => chores::soak(minutes, seed),
             Self::Upgrade { filter } => chores::upgrade(&filter),

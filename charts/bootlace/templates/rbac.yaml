@@ -22,6 +22,20 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies, servicecidrs]
     verbs: [list, watch]
+  - apiGroups: [cilium.io]
+    resources: [ciliumcidrgroups, ciliumclusterwidenetworkpolicies, ciliumnetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+    verbs: [list, watch]
+  # To say that they are not enforced.
+  - apiGroups: [crd.projectcalico.org]
+    resources: [globalnetworkpolicies, networkpolicies]
+    verbs: [list, watch]
+  # To notice a kind of policy that is installed later.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
   # The node's underlay address and pod CIDRs, and its NetworkUnavailable condition.
   - apiGroups: [""]
     resources: [nodes/status]

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use bootlace_datapath::bpf::{PIN_ROOT, detach_all};
 use bootlace_datapath::net::{Network, sysctl};
 use bootlace_datapath::nft::{Nftables, iptables_legacy};
-use bootlace_model::host::{HOST_DEVICE, Host, VXLAN_DEVICE, WIREGUARD_DEVICE};
+use bootlace_model::host::{DNS_DEVICE, HOST_DEVICE, Host, VXLAN_DEVICE, WIREGUARD_DEVICE};
 use bootlace_model::settings::Cni;
 use bootlace_vip::relay;
 use bootlace_vip::report::{self, Process};
@@ -21,15 +21,16 @@ pub fn run(cni: &Cni) -> anyhow::Result<Vec<(&'static str, anyhow::Result<()>)>>
     let mut network = Network::open()?;
     let host = Host::from(network.read_host()?);
     let devices: Vec<_> = host.devices.values().cloned().collect();
-    let mut own = devices
-        .iter()
-        .filter(|it| it.is_pod() || [HOST_DEVICE, VXLAN_DEVICE, WIREGUARD_DEVICE].contains(&&*it.name));
+    let mut own = devices.iter().filter(|it| {
+        it.is_pod() || [DNS_DEVICE, HOST_DEVICE, VXLAN_DEVICE, WIREGUARD_DEVICE].contains(&&*it.name)
+    });
 
     let mut steps = vec![
         ("CNI config", install::remove_config(cni)),
         ("routes", host.own_routes.keys().try_for_each(|to| network.remove_route(*to))),
         ("multicast groups", network.ensure_solicitation_groups(&host, &Default::default())),
         ("devices", own.try_for_each(|device| network.delete_device(&device.name))),
+        ("DNS proxy", bootlace_dns::remove_cgroup().map_err(Into::into)),
         ("BPF programs and maps", detach_all(Path::new(PIN_ROOT), &devices).map_err(Into::into)),
         (
             "nftables rules",

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use bootlace_model::objects::Name;
 use bootlace_model::report::{ApiState, Problem};
 use hyper::body::Bytes;
 use tokio::sync::watch;
@@ -20,6 +21,8 @@ pub struct Api {
     state: watch::Sender<ApiState>,
     /// When a list last showed that etcd had been restored.
     restored_at: watch::Sender<Option<Instant>>,
+    /// The names of the CustomResourceDefinitions, once they are watched.
+    pub(crate) crds: watch::Sender<BTreeSet<Name>>,
     warnings: Arc<Mutex<BTreeMap<&'static str, Problem>>>,
 }
 
@@ -37,6 +40,7 @@ impl Api {
             link: watch::Sender::new(None),
             state: watch::Sender::new(state),
             restored_at: watch::Sender::new(None),
+            crds: watch::Sender::default(),
             warnings: Arc::default(),
         }
     }
@@ -91,6 +95,15 @@ impl Api {
     pub(crate) fn restored_after(&self, moment: Instant) -> impl Future<Output = ()> + use<> {
         let mut restored_at = self.restored_at.subscribe();
         async move { drop(restored_at.wait_for(|at| *at > Some(moment)).await) }
+    }
+
+    pub(crate) fn has_crd(&self, name: &str) -> bool {
+        self.crds.borrow().contains(&Name::new("", name))
+    }
+
+    pub(crate) fn crd_exists(&self, name: String) -> impl Future<Output = ()> + use<> {
+        let (mut crds, name) = (self.crds.subscribe(), Name::new("", &name));
+        async move { drop(crds.wait_for(|all| all.contains(&name)).await) }
     }
 
     /// Wakes the readers of the state only if the edit changed it.

@@ -31,7 +31,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Larger than all watches' windows together: a slow reader of those must not starve the probe.
-const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
+const CONNECTION_WINDOW: u32 = 32 * STREAM_WINDOW;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -120,13 +120,19 @@ impl From<hyper::Error> for Failure {
 pub struct Request {
     method: Method,
     path: String,
+    accept: &'static str,
     content_type: &'static str,
     body: Bytes,
 }
 
 impl Request {
     pub fn get(path: impl Into<String>) -> Self {
-        Self { method: Method::GET, path: path.into(), content_type: "application/json", body: Bytes::new() }
+        let json = "application/json";
+        Self { method: Method::GET, path: path.into(), accept: json, content_type: json, body: Bytes::new() }
+    }
+
+    pub fn accepting(self, accept: &'static str) -> Self {
+        Self { accept, ..self }
     }
 
     pub fn post(path: String, body: &serde_json::Value) -> Self {
@@ -224,7 +230,7 @@ impl Link {
             .method(request.method)
             .header(header::AUTHORIZATION, token)
             .header(header::USER_AGENT, USER_AGENT)
-            .header(header::ACCEPT, "application/json")
+            .header(header::ACCEPT, request.accept)
             .header(header::CONTENT_TYPE, request.content_type)
             .body(Full::new(request.body))
             .map_err(|error| Failure::connection(format!("cannot ask for {:?}: {error}", request.path)))?;

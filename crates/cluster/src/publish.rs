@@ -63,16 +63,15 @@ impl Api {
 
     /// Records a Warning Event from the agent on `node`.
     pub async fn warn(&self, node: &str, about: &Subject, problem: &Problem) -> anyhow::Result<()> {
-        let Subject { kind, name, uid } = about;
+        let Subject { api_version, kind, name, uid } = about;
         let namespace = if name.namespace.is_empty() { "default" } else { &name.namespace };
         // The kubelet gives a Node's name as its UID, and every `kubectl describe` looks for that.
         let uid = if *kind == "Node" { &name.name } else { uid };
-        let version = if *kind == "NetworkPolicy" { "networking.k8s.io/v1" } else { "v1" };
         let now = Time(Timestamp::now());
         let event = json!({
             "metadata": {"name": format!("{:.200}.{:016x}", name.name, fastrand::u64(..))},
             "involvedObject":
-                {"apiVersion": version, "kind": kind, "namespace": name.namespace, "name": name.name, "uid": uid},
+                {"apiVersion": api_version, "kind": kind, "namespace": name.namespace, "name": name.name, "uid": uid},
             "type": "Warning",
             "reason": problem.reason,
             "message": problem.to_string(),

@@ -8,6 +8,11 @@
 #include "load_balance.h"
 #include "policy.h"
 
+// Several ICMP types share an entry, and the DNS proxy needs its filter at hand.
+INLINE bool is_evaluated_by_packet(const struct packet *p) {
+    return p->ct.ext_flags & CT_EXT_DNS_PROXY || (is_icmp(p->ipv6, p->tuple.protocol) && can_create_ct(p));
+}
+
 // Copies the packet's entry to `p->ct` and refreshes it. Returns false if the packet must be evaluated as
 // new. Sets `denial` if policy now forbids the connection.
 INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const struct node *node,
@@ -20,11 +25,12 @@ INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const stru
         return false;
 
     const __u32 generation = node->generation;
-    if (ct->generation != generation) {
-        if (!backend_is_still_valid(p, scope)) {
-            ct_delete(&p->tuple);
-            return false;
-        }
+    const bool is_stale = ct->generation != generation;
+    if (is_stale && !backend_is_still_valid(p, scope)) {
+        ct_delete(&p->tuple);
+        return false;
+    }
+    if (is_stale || is_evaluated_by_packet(p)) {
         *denial = evaluate_policy(skb, p, true);
         // Keep the entry, so that the connection resumes if the policy change is reverted.
         if (*denial && is_connection_oriented(p->tuple.protocol))
@@ -34,9 +40,10 @@ INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const stru
             return false;
         }
         ct->flags = p->ct.flags;
+        ct->ext_flags = p->ct.ext_flags;
         if (can_create_ct(p))
             ct->generation = generation;
-        if (ct->state == CT_STATE_OPEN)
+        if (is_stale && ct->state == CT_STATE_OPEN)
             ct->state = CT_STATE_REVALIDATED;
     }
     ct_refresh(skb, p, now);

@@ -62,7 +62,7 @@ __noinline int within_quota(__u32 account, __u32 pool, __u32 share) {
         return true;
 
     const struct address *client = client_of(p);
-    if (is_own_gateway(node, client) || find_gateway(client))
+    if (is_own_gateway(node, client) || is_peer_gateway(client))
         share = SHARE_GATEWAY;
     else if (kind_of(client) == RANGE_OUTSIDE)
         free -= (__u32)capacity / RESERVE_DIVISOR;

@@ -98,7 +98,7 @@ INLINE struct tuple notice_key(const struct packet *p) {
 INLINE bool is_from_dsr_address(const struct packet *p) {
     struct address gateway = p->sender;
     gateway.words[3] |= bpf_htonl(1);
-    return find_gateway(&gateway);
+    return is_peer_gateway(&gateway);
 }
 
 __noinline int store_notice(struct __sk_buff *skb, __u32 now) {

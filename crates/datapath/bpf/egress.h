@@ -3,6 +3,7 @@
 #pragma once
 
 #include "connection.h"
+#include "dns_proxy.h"
 #include "forward.h"
 #include "fragments.h"
 #include "last_hop.h"
@@ -63,6 +64,11 @@ INLINE bool path_needs_ct(const struct packet *p, const struct node *node) {
            kind_of(&p->tuple.destination) == RANGE_PEER_PODS;
 }
 
+INLINE bool host_policy_needs_ct(const struct __sk_buff *skb, const struct packet *p) {
+    return skb->ifindex != LOOPBACK_IFINDEX && is_from_isolated_host() &&
+           !(may_be_probe(p) && is_peer_gateway(&p->tuple.destination));
+}
+
 // Checks that a Service packet that seems to come from a host socket really does, and clears its host flags
 // if not. Returns whether this node should translate it.
 INLINE bool verify_sender(struct __sk_buff *skb, struct packet *p, const struct node *node) {
@@ -97,6 +103,8 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
     }
     if (ct->flags & CT_SERVICE) {
         choose_snat_source(node, &ct->translated);
+    } else if (hook != TO_POD && host_policy_needs_ct(skb, p)) {
+        ct->ext_flags |= p->from_host ? 0 : CT_EXT_PATH_ONLY;
     } else if (!replies_need_ct(p, hook)) {
         // Only this node knows which Service address the socket connected to.
         if (report_flows && is_syn(p) && socket_lb_frontend(skb, p))
@@ -108,10 +116,11 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
     return admit_connection(skb, p, can_create);
 }
 
-// Whether an earlier hook has fully handled the packet. SNAT to the gateway IP creates a new tuple, which
-// needs its own entry if paths can change.
+// Whether an earlier hook has fully handled the packet. SNAT creates a new tuple, which needs its own entry
+// if paths can change, or if its replies must pass the host's policy.
 INLINE bool is_seen(const struct __sk_buff *skb, const struct node *node) {
-    return has_seen_mark(skb) && !(node->paths_vary && (skb->mark & MARK_BITS) == MARK_SNAT_TO_GATEWAY);
+    return has_seen_mark(skb) && !(node->paths_vary && (skb->mark & MARK_BITS) == MARK_SNAT_TO_GATEWAY) &&
+           !(skb->mark & MARK_MASQUERADE && host_is_isolated());
 }
 
 // Whether a packet that the stack routed natively belongs to a connection that must stay on the tunnel.
@@ -176,6 +185,8 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
             return drop(skb, DROP_REWRITE_FAILED);
         p->tuple = ct->translated;
     }
+    if (hook == TO_POD && reply && ct->ext_flags & CT_EXT_DNS_PROXY)
+        return send_to_dns_proxy(skb);
     // An ICMP error about an oversized request. The stack routed it by the DSR address.
     if (reply && ct->ext_flags & CT_EXT_DSR) {
         set_mark(skb, MARK_SEEN);

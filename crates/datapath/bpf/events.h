@@ -118,6 +118,9 @@ INLINE bool starts_like_http(struct __sk_buff *skb, const struct packet *p) {
 
 __noinline int inspect_pod_packet(struct __sk_buff *skb, __u32 delivered) {
     const struct packet *p = find_packet();
+    // A proxied lookup is reported as its pod sees it.
+    if (p && p->ct.ext_flags & CT_EXT_DNS_PROXY && p->from_dns_proxy != !!(p->ct.flags & CT_REPLY))
+        return 0;
     // A packet between two pods of this node was reported as it left the first.
     if (!p || p->ip.fragment == LATER_FRAGMENT || (delivered && find_pod(&p->sender)))
         return 0;

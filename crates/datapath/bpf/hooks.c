@@ -40,9 +40,19 @@ SEC("classifier") int from_pod(struct __sk_buff *skb) {
     const struct pod *sender = find_sender(skb->ifindex, &p->sender);
     if (!sender || !same_address(&p->sender, &p->tuple.source))
         return drop(skb, DROP_SPOOFED_SOURCE);
+    if (skb->mark == MARK_FROM_DNS_PROXY) {
+        p->from_dns_proxy = true;
+        skb->mark = 0;
+    }
     if (sender->egress_limit && exceeds_egress_limit(skb, sender->egress_limit))
         return drop(skb, DROP_BANDWIDTH);
     return handle_ingress(skb, p, node, FROM_POD);
+}
+
+// Ingress of `lace_dns`.
+SEC("classifier") int from_dns_proxy(struct __sk_buff *skb) {
+    struct packet *p = parse_packet(skb, ETH_HLEN);
+    return p ? receive_from_dns_proxy(skb, p) : TC_ACT_SHOT;
 }
 
 // Ingress of the VXLAN device.
@@ -100,7 +110,12 @@ INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header, bool is_brid
         return TC_ACT_SHOT;
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, link_header);
-    if (!node || skb->pkt_type != PACKET_HOST || !p)
+    if (!node || skb->pkt_type == PACKET_OTHERHOST)
+        return PASS;
+    if (!p)
+        return is_ip(skb) && host_is_isolated() ? drop(skb, DROP_MALFORMED) : PASS;
+    // The kernel takes UDP for the host's address from a broadcast frame too.
+    if (skb->pkt_type != PACKET_HOST && !is_for_isolated_host())
         return PASS;
     // A first fragment goes on, since later ones may be waiting for it.
     if (is_for_tunnel_port(&p->tuple, node) && p->ip.fragment == NOT_FRAGMENTED &&

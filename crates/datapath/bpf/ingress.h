@@ -7,6 +7,7 @@
 
 #include "cleartext.h"
 #include "connection.h"
+#include "dns_proxy.h"
 #include "forward.h"
 #include "fragments.h"
 #include "last_hop.h"
@@ -42,7 +43,7 @@ INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingr
         ct->flags |= CT_VIA_STACK;
         if (node->paths_vary && is_own_gateway(node, destination))
             ct->ext_flags |= CT_EXT_PATH_ONLY;
-        return ct->ext_flags & CT_EXT_PATH_ONLY;
+        return ct->ext_flags & CT_EXT_PATH_ONLY || is_for_isolated_host();
     }
 
     const struct range *range = find_range(destination);
@@ -247,6 +248,9 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
         report_pod_packet(skb, p, hook != FROM_POD);
     const bool reply = ct->flags & CT_REPLY, rewrites = ct->flags & CT_NAT;
     const bool uses_last_hop = ct->ext_flags & CT_EXT_LAST_HOP;
+    const bool is_proxied = ct->ext_flags & CT_EXT_DNS_PROXY;
+    if (hook == FROM_POD && is_proxied && !reply && !p->from_dns_proxy)
+        return send_to_dns_proxy(skb);
     if (hook == FROM_UPLINK && uses_last_hop && !reply && !p->came_by_dsr)
         remember_last_hop(skb);
     if (!hop && reply && !(ct->flags & CT_FROM_STACK))
@@ -258,6 +262,8 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
         if (verdict != PASS)
             return verdict;
     }
+    if (hop && is_proxied && reply)
+        return send_to_dns_proxy(skb);
     if (hop)
         return redirect_to_next_hop(skb, p, hop);
     // A reply whose source is a Service address would fail rp_filter on this device.

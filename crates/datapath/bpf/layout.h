@@ -66,13 +66,6 @@ struct node {
     __u32 secret;
 };
 
-#define MAX_NODE_ADDRESSES 8
-
-// The value for a peer's gateway IP: that node's addresses of the same family, padded with zeroes.
-struct gateway {
-    struct address node_addresses[MAX_NODE_ADDRESSES];
-};
-
 struct pod {
     // In bytes a second. Zero for none.
     __u64 egress_limit;
@@ -260,7 +253,7 @@ struct tuple {
 #define CT_FROM_STACK 0x10
 // A host socket of this node opened the connection.
 #define CT_FROM_HOST 0x20
-// A NetworkPolicy isolates the local pod at either end.
+// A policy selects the local pod, or the host, at either end.
 #define CT_ISOLATED 0x40
 // Policy denies the connection, and audit mode has reported that already.
 #define CT_AUDITED 0x80
@@ -281,6 +274,8 @@ struct tuple {
 #define CT_EXT_LAST_HOP 0x20
 // This node forwards it by DSR, and so sees no replies. See dsr.h.
 #define CT_EXT_DSR 0x40
+// The client's packets pass the DNS proxy. See dns_proxy.h.
+#define CT_EXT_DNS_PROXY 0x80
 
 // In seconds. An entry with a longer timeout is an established connection.
 #define CT_TIMEOUT_DATAGRAM 180
@@ -353,7 +348,17 @@ struct policy_state {
     __u8 switches;
     __u8 audit;
     __u8 nobody_is_isolated;
-    __u8 pad;
+    // A policy selects the node, so its own connections are tracked.
+    __u8 host_is_isolated;
+    // Zero while there is no proxy.
+    __u32 dns_ifindex;
+};
+
+// What a gateway IP stands for as a client. Without an entry for its role, that for ROLE_ANY holds.
+enum role {
+    ROLE_ANY,
+    ROLE_HOST_SOCKET,
+    ROLE_FORWARDED,
 };
 
 struct policy_address_key {
@@ -361,18 +366,24 @@ struct policy_address_key {
     __u8 bank;
     // Keeps IPv4's mapped addresses out of `::/0`.
     __u8 ipv6;
-    __u16 pad;
+    __u8 role;
+    __u8 pad;
     struct address address;
 };
 
-// A local pod's rule sets. Zero means that it is not isolated in that direction.
+// A local pod, or an address of the host. fe80:: stands for all of the host's link-local ones.
 struct subject {
+    // Its rule sets. Zero means that no policy affects that direction.
     __u32 ingress;
     __u32 egress;
+    __u8 is_audited;
+    __u8 is_host;
+    __u16 pad;
 };
 
 #define ANY_IDENTITY 0
 
+// ICMP's type counts as its port.
 struct policy_key {
     __u32 prefix_length;
     __u32 bank;
@@ -382,6 +393,44 @@ struct policy_key {
     __u8 protocol;
     __u16 port;
 };
+
+enum action {
+    ACTION_DENY,
+    ACTION_ALLOW,
+    // Allowed if the pod has a `dns_grants` entry for the peer and `names`.
+    ACTION_ALLOW_BY_NAME,
+    // Allowed through the DNS proxy, which refuses all but `names`.
+    ACTION_PROXY,
+};
+
+struct verdict {
+    // A hash of the patterns.
+    __u64 names;
+    __u32 action;
+    // `subject.is_audited` does not lift its denial.
+    __u32 is_firm;
+};
+
+// `dns_grants` and `dns_records` are tries, which take no memory while empty. Their keys are always whole.
+struct dns_key {
+    __u32 prefix_length;
+    // Of the pod's veth.
+    __u32 ifindex;
+    struct address address;
+    // A `verdict.names` in `dns_grants`, and the hash of one name in `dns_records`.
+    __u64 names;
+};
+
+struct dns_record {
+    // Seconds of CLOCK_MONOTONIC.
+    __u32 expires;
+    __u8 is_in_use;
+    __u8 length;
+    __u8 name[254];
+};
+
+// The whole mark of a packet that the DNS proxy sends on for a pod. A pod's own marks end at its veth.
+#define MARK_FROM_DNS_PROXY 0x1ace0035
 
 enum event_kind {
     // A SYN, or the first packet of a connectionless flow. Never ICMP.
@@ -449,6 +498,7 @@ enum drop_reason {
     DROP_CONNECTION_LIMIT,
     DROP_BANDWIDTH,
     DROP_NO_CONNECTION,
+    DROP_NO_DNS_PROXY,
 };
 
 // Leaves room for new drop reasons and tallies, so that adding one does not reset the counters.

@@ -42,7 +42,8 @@ MAP(pods, HASH, struct address, struct pod, BPF_F_NO_PREALLOC);
 MAP(pod_namespaces, HASH, __u64, __u8, BPF_F_NO_PREALLOC);
 // What each CIDR is: this node, a peer, their pods, or outside. Like Cilium's ipcache, without identities.
 MAP(ranges, LPM_TRIE, struct range_key, struct range, BPF_F_NO_PREALLOC);
-MAP(gateways, HASH, struct address, struct gateway, BPF_F_NO_PREALLOC);
+// The peers' gateway IPs.
+MAP(gateways, HASH, struct address, __u8, BPF_F_NO_PREALLOC);
 MAP(frontends, HASH, struct frontend_key, struct frontend, BPF_F_NO_PREALLOC);
 MAP(backends, HASH, struct slot_key, struct backend, BPF_F_NO_PREALLOC);
 // The reverse index of `backends`. UDP and session affinity use it to check that a backend still exists.
@@ -60,7 +61,11 @@ MAP(in_sync_until, ARRAY, __u32, __u32, 0);
 MAP(policy_state, ARRAY, __u32, struct policy_state, 0);
 MAP(policy_subjects, LPM_TRIE, struct policy_address_key, struct subject, BPF_F_NO_PREALLOC);
 MAP(policy_identities, LPM_TRIE, struct policy_address_key, __u32, BPF_F_NO_PREALLOC);
-MAP(policy_allowed, LPM_TRIE, struct policy_key, __u8, BPF_F_NO_PREALLOC);
+MAP(policy_verdicts, LPM_TRIE, struct policy_key, struct verdict, BPF_F_NO_PREALLOC);
+// The DNS proxy writes these two as well. Until when a pod may reach an address by name, in seconds.
+MAP(dns_grants, LPM_TRIE, struct dns_key, __u32, BPF_F_NO_PREALLOC);
+// The answers from which those follow. No program reads them.
+MAP(dns_records, LPM_TRIE, struct dns_key, struct dns_record, BPF_F_NO_PREALLOC);
 // Which Pod owned each address. Only the agent reads it, after a restart. A trie takes no memory while empty.
 MAP(address_owners, LPM_TRIE, struct range_key, __u64, BPF_F_NO_PREALLOC);
 
@@ -74,6 +79,8 @@ MAP(conntrack, HASH, struct tuple, struct ct_entry, BPF_F_NO_PREALLOC);
 MAP(conntrack_overflow, LRU_HASH, struct tuple, struct ct_entry, 0);
 MAP(accounts, ARRAY, __u32, struct account, 0);
 MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 0);
+// For the DNS proxy: the `verdict.names` of a pod's lookups. The key has no source port.
+MAP(dns_filters, LRU_HASH, struct tuple, __u64, 0);
 // See fragments.h.
 MAP(fragments, LRU_HASH, struct tuple, struct fragment_ports, 0);
 // Keyed by the addresses of a reply, without its ports.
@@ -98,7 +105,7 @@ INLINE const struct pod *find_pod(const struct address *address) {
     return bpf_map_lookup_elem(&pods, address);
 }
 
-INLINE const struct gateway *find_gateway(const struct address *address) {
+INLINE bool is_peer_gateway(const struct address *address) {
     return bpf_map_lookup_elem(&gateways, address);
 }
 

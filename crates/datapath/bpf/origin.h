@@ -44,7 +44,7 @@ __noinline int has_host_socket(struct __sk_buff *skb) {
 }
 
 INLINE bool is_from_peer_host(const struct packet *p) {
-    return p->ip.ttl > MAX_FORWARDED_TTL && find_gateway(&p->sender);
+    return p->ip.ttl > MAX_FORWARDED_TTL && is_peer_gateway(&p->sender);
 }
 
 // Only these requests can start a connection, so only they carry their origin in the TTL.

@@ -69,6 +69,10 @@ struct packet {
     bool wants_dsr;
     // A peer has forwarded it by DSR, and picked `dsr_backend`.
     bool came_by_dsr;
+    // The DNS proxy has sent it, in the name of a pod or of its resolver.
+    bool from_dns_proxy;
+    // The `drop_reason` that audit mode has lifted, if any.
+    __u8 audited;
     struct backend dsr_backend;
     // A copy of its conntrack entry, or the entry being built.
     struct ct_entry ct;
@@ -240,11 +244,16 @@ INLINE bool read_quoted(struct __sk_buff *skb, struct packet *p) {
     return true;
 }
 
+// A VLAN's packet is left to that VLAN's device.
+INLINE bool is_ip(const struct __sk_buff *skb) {
+    return (skb->protocol == bpf_htons(ETH_P_IP) || skb->protocol == bpf_htons(ETH_P_IPV6)) &&
+           !skb->vlan_present;
+}
+
 // Fills a zeroed `p`.
 INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet *p) {
     p->ipv6 = skb->protocol == bpf_htons(ETH_P_IPV6);
-    if ((!p->ipv6 && skb->protocol != bpf_htons(ETH_P_IP)) || skb->vlan_present ||
-        !read_ip(skb, p->ipv6, link_header, &p->ip, &p->tuple))
+    if (!is_ip(skb) || !read_ip(skb, p->ipv6, link_header, &p->ip, &p->tuple))
         return false;
     p->sender = p->tuple.source;
 

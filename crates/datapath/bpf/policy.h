@@ -1,133 +1,138 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// NetworkPolicy enforcement for local pods. Entries only allow, so a missing one denies. Here "peer",
-// "ingress" and "egress" have NetworkPolicy's meaning.
+// Policy enforcement for local pods and the host. Here "peer", "ingress" and "egress" have NetworkPolicy's
+// meaning.
 #pragma once
 
 #include "events.h"
+#include "host_policy.h"
 
-#define KEY_BITS(key) (8 * (sizeof(key) - sizeof(key).prefix_length))
+// Whether the client, a pod, has looked the server up by one of `names`. An open connection outlives the TTL.
+__noinline int is_granted(__u32 question, __u64 names) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return false;
+    const struct request request = request_of(p, question & ASK_TRACKED);
+    const bool backwards = question & ASK_BACKWARDS;
+    const struct pod *pod = find_pod(backwards ? request.server : request.client);
+    if (!pod)
+        return false;
+    const struct dns_key key = {KEY_BITS(key), pod->ifindex, *(backwards ? request.client : request.server),
+                                names};
+    const __u32 *until = bpf_map_lookup_elem(&dns_grants, &key);
+    return until && (question & ASK_TRACKED || now_seconds() <= *until);
+}
 
-// A connection as policy sees it: from its client to the backend, after DNAT.
-struct request {
-    const struct address *client;
-    const struct address *server;
-    __be16 port;
-    __u8 protocol;
-};
-
-INLINE struct request request_of(const struct packet *p, bool is_tracked) {
-    const struct tuple *from = &p->tuple, *to = &p->ct.translated;
+// Sends the connection through the DNS proxy, and tells that which names to let pass. Zero lets all.
+__noinline int use_dns_proxy(__u64 names) {
+    struct packet *p = find_packet();
+    if (!p)
+        return 0;
+    p->ct.ext_flags |= CT_EXT_DNS_PROXY;
     if (p->ct.flags & CT_REPLY)
-        return (struct request){&to->destination, &from->source, from->source_port, from->protocol};
-    // An ICMP error that matches no connection is evaluated as plain ICMP, whatever it quotes.
-    if (is_icmp_error(p) && !is_tracked)
-        return (struct request){&p->sender, &to->destination, 0, IPPROTO_ICMP};
-    return (struct request){&from->source, &to->destination, to->destination_port, from->protocol};
+        return 0;
+    struct tuple key = p->tuple;
+    key.source_port = 0;
+    const __u64 *held = bpf_map_lookup_elem(&dns_filters, &key);
+    if (!held || *held != names)
+        bpf_map_update_elem(&dns_filters, &key, &names, BPF_ANY);
+    return 0;
 }
 
-// The same connection, with client and server swapped.
-INLINE struct request reversed_request(const struct packet *p, const struct request *request) {
-    const __be16 port = p->ct.flags & CT_REPLY ? p->ct.translated.destination_port : p->tuple.source_port;
-    return (struct request){request->server, request->client, port, request->protocol};
+INLINE enum role role_of_client(const struct packet *p, const struct address *client) {
+    const struct node *node = find_node();
+    if (p->ct.ext_flags & CT_EXT_FROM_PEER_HOST)
+        return ROLE_HOST_SOCKET;
+    return is_peer_gateway(client) || (node && is_own_gateway(node, client)) ? ROLE_FORWARDED : ROLE_ANY;
 }
 
-INLINE struct policy_address_key key_for(__u8 bank, const struct address *address) {
-    struct policy_address_key key = {.bank = bank, .ipv6 = is_ipv6(address), .address = *address};
-    key.prefix_length = KEY_BITS(key);
-    return key;
-}
-
-INLINE bool allows_peer(struct policy_key *lookup, const struct address *peer) {
-    const struct policy_address_key key = key_for(lookup->bank, peer);
-    const __u32 *identity = bpf_map_lookup_elem(&policy_identities, &key);
-    if (!identity)
+INLINE bool obeys(const struct verdict *verdict, __u32 question, bool audits) {
+    if (verdict->action == ACTION_ALLOW_BY_NAME)
+        return is_granted(question, verdict->names);
+    if (verdict->action != ACTION_PROXY)
+        return verdict->action == ACTION_ALLOW;
+    // Only the client of a connection can be sent through the proxy, and only a pod.
+    if (question & (ASK_BACKWARDS | ASK_HOST))
         return false;
-    lookup->identity = *identity;
-    return bpf_map_lookup_elem(&policy_allowed, lookup);
+    use_dns_proxy(audits ? 0 : verdict->names);
+    return true;
 }
 
-// A remote node's host sockets use its gateway IP, and also match rules for its node addresses.
-INLINE bool allows_peer_node(struct policy_key *lookup, const struct address *peer) {
-    const struct gateway *gateway = find_gateway(peer);
-    const struct address none = {};
-    if (!gateway)
-        return false;
-    UNROLLED for (int i = 0; i < MAX_NODE_ADDRESSES; i++) {
-        if (same_address(&gateway->node_addresses[i], &none))
-            return false;
-        if (allows_peer(lookup, &gateway->node_addresses[i]))
-            return true;
-    }
-    return false;
-}
-
-// Evaluates the client's egress or the server's ingress policy, if that end is a local pod.
-INLINE bool endpoint_allows(struct packet *p, __u8 bank, const struct request *request, bool egress) {
-    const struct address *endpoint = egress ? request->client : request->server;
-    if (!find_pod(endpoint))
-        return true;
-    const struct policy_address_key key = key_for(bank, endpoint);
-    const struct subject *subject = bpf_map_lookup_elem(&policy_subjects, &key);
-    if (!subject)
-        return false;
-    if (subject->ingress || subject->egress)
-        p->ct.flags |= CT_ISOLATED;
-    // Host sockets are exempt from ingress policy. A fragment that overtook the first one also passes, since
-    // it is useless unless the first is allowed.
-    if (!egress && (p->ct.flags & CT_FROM_HOST || (p->ports_unknown && !is_icmp_error(p))))
-        return true;
-    struct policy_key lookup = {
-        .prefix_length = KEY_BITS(lookup),
-        .bank = bank,
-        .rule_set = egress ? subject->egress : subject->ingress,
-        .identity = ANY_IDENTITY,
-        .protocol = request->protocol,
-        .port = request->port,
-    };
-    const struct address *peer = egress ? request->server : request->client;
-    return !lookup.rule_set || bpf_map_lookup_elem(&policy_allowed, &lookup) || allows_peer(&lookup, peer) ||
-           (!egress && p->ct.ext_flags & CT_EXT_FROM_PEER_HOST && allows_peer_node(&lookup, peer));
-}
-
-// Returns a `drop_reason`.
-__noinline int evaluate_one_way(__u32 bank, __u32 is_tracked, __u32 backwards) {
+// Evaluates the policies of one end, if that is on this node. Returns a `drop_reason`.
+__noinline int evaluate_end(__u32 bank, __u32 question) {
     struct packet *p = find_packet();
     if (!p)
         return DROP_MALFORMED;
-    struct request request = request_of(p, is_tracked);
-    if (backwards)
+    struct request request = request_of(p, question & ASK_TRACKED);
+    if (question & ASK_BACKWARDS)
         request = reversed_request(p, &request);
+    const bool egress = question & ASK_EGRESS;
+    const struct address *own = egress ? request.client : request.server;
+    const struct address *peer = egress ? request.server : request.client;
     // A pod may always reach itself, also through a Service.
-    if (same_address(request.client, request.server))
+    if (same_address(own, peer) || !(question & ASK_HOST || find_pod(own)))
         return DROP_NONE;
-    if (!endpoint_allows(p, bank, &request, true))
-        return DROP_POLICY_EGRESS;
-    return endpoint_allows(p, bank, &request, false) ? DROP_NONE : DROP_POLICY_INGRESS;
+
+    // A pod without an entry is cut off.
+    const struct subject *subject = find_subject(bank, own);
+    const struct verdict *verdict = NULL;
+    bool audits = question & ASK_AUDIT;
+    if (subject) {
+        if (subject->ingress || subject->egress)
+            p->ct.flags |= CT_ISOLATED;
+        const __u32 rule_set = egress ? subject->egress : subject->ingress;
+        // Host sockets are exempt from a pod's ingress policy. A fragment that overtook the first one also
+        // passes, since it is useless unless the first is allowed.
+        const bool is_exempt =
+            (p->ct.flags & CT_FROM_HOST && !(question & ASK_HOST)) || (p->ports_unknown && !is_icmp_error(p));
+        if (!rule_set || (!egress && is_exempt))
+            return DROP_NONE;
+        const __u32 identity = find_identity(bank, peer, egress ? ROLE_ANY : role_of_client(p, peer));
+        verdict = find_verdict(bank, rule_set, identity, &request);
+        audits |= subject->is_audited && !(verdict && verdict->is_firm);
+    }
+    if (verdict && obeys(verdict, question, audits))
+        return DROP_NONE;
+    const enum drop_reason reason = egress ? DROP_POLICY_EGRESS : DROP_POLICY_INGRESS;
+    if (audits && !p->audited)
+        p->audited = reason;
+    return audits ? DROP_NONE : reason;
 }
 
-INLINE enum drop_reason evaluate_in_bank(const struct packet *p, __u32 bank, bool is_tracked) {
-    const enum drop_reason reason = evaluate_one_way(bank, is_tracked, false);
-    return reason || !(p->ct.ext_flags & CT_EXT_MIDSTREAM) ? reason
-                                                           : evaluate_one_way(bank, is_tracked, true);
+// Returns a `drop_reason`.
+__noinline int evaluate_in_bank(struct __sk_buff *skb, __u32 bank, __u32 how) {
+    struct packet *p = find_packet();
+    if (!p)
+        return DROP_MALFORMED;
+    p->audited = DROP_NONE;
+    p->ct.ext_flags &= ~CT_EXT_DNS_PROXY;
+    int reason = evaluate_end(bank, how | ASK_EGRESS) ?: evaluate_end(bank, how);
+    if (!reason && p->ct.ext_flags & CT_EXT_MIDSTREAM)
+        reason =
+            evaluate_end(bank, how | ASK_BACKWARDS | ASK_EGRESS) ?: evaluate_end(bank, how | ASK_BACKWARDS);
+    if (reason || !host_is_isolated())
+        return reason;
+    const __u32 question = question_for_host(skb, p, bank, how & ASK_TRACKED);
+    return question ? evaluate_end(bank, how | question) : DROP_NONE;
 }
 
 // Evaluates policy for `p->ct`. `is_tracked` says whether that came from the conntrack table.
 INLINE enum drop_reason evaluate_policy(struct __sk_buff *skb, struct packet *p, bool is_tracked) {
-    const volatile struct policy_state *state = lookup_singleton(&policy_state);
-    if (!state || state->nobody_is_isolated)
+    const volatile struct policy_state *state = find_policy_state();
+    if (!state || state->nobody_is_isolated) {
+        p->ct.ext_flags &= ~CT_EXT_DNS_PROXY;
         return DROP_NONE;
+    }
     // The agent rewrites a bank right after switching away from it, so retry if it switched meanwhile.
     const __u8 switches = state->switches;
-    enum drop_reason reason = evaluate_in_bank(p, switches & 1, is_tracked);
+    const __u32 how = (is_tracked ? ASK_TRACKED : 0) | (state->audit ? ASK_AUDIT : 0);
+    enum drop_reason reason = evaluate_in_bank(skb, switches & 1, how);
     if (state->switches != switches)
-        reason = evaluate_in_bank(p, state->switches & 1, is_tracked);
-    if (!reason || !state->audit)
-        return reason;
+        reason = evaluate_in_bank(skb, state->switches & 1, how);
 
-    if (!(p->ct.flags & CT_AUDITED)) {
+    if (!reason && p->audited && !(p->ct.flags & CT_AUDITED)) {
         p->ct.flags |= CT_AUDITED;
         count(&tallies, TALLY_AUDITED);
-        report(skb, EVENT_AUDIT, reason);
+        report(skb, EVENT_AUDIT, p->audited);
     }
-    return DROP_NONE;
+    return reason;
 }

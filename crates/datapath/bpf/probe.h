@@ -46,7 +46,7 @@ __noinline int handle_probe(struct __sk_buff *skb) {
     if (is_probe_port(p->tuple.destination_port) && record_probe_reply(skb, p))
         return TC_ACT_SHOT;
     if (!is_probe_port(p->tuple.source_port) || !is_own_gateway(node, &p->tuple.destination) ||
-        !find_gateway(&p->sender))
+        !is_peer_gateway(&p->sender))
         return PASS;
     if (p->tuple.source_port == bpf_htons(SYNC_PROBE_PORT) && !agent_is_in_sync())
         return TC_ACT_SHOT;

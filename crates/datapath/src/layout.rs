@@ -19,7 +19,7 @@ pub type MaglevTable = [u16; MAGLEV_SIZE as usize];
 pub type HealthResponse = [u8; HEALTH_RESPONSE_SIZE as usize];
 
 /// Each reason's name in the metrics.
-pub const DROP_NAMES: [(drop_reason, &str); 19] = [
+pub const DROP_NAMES: [(drop_reason, &str); 20] = [
     (DROP_MALFORMED, "malformed"),
     (DROP_SPOOFED_SOURCE, "spoofed_source"),
     (DROP_TUNNEL_PORT, "tunnel_port"),
@@ -39,6 +39,7 @@ pub const DROP_NAMES: [(drop_reason, &str); 19] = [
     (DROP_CONNECTION_LIMIT, "connection_limit"),
     (DROP_BANDWIDTH, "bandwidth"),
     (DROP_NO_CONNECTION, "no_connection"),
+    (DROP_NO_DNS_PROXY, "no_dns_proxy"),
 ];
 
 impl From<IpAddr> for address {

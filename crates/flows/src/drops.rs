@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bootlace_model::objects::Name;
+use bootlace_model::policy::{PolicyName, RuleName};
 
 use crate::api::flow::{DropReason, Explanation, TrafficDirection};
 
@@ -11,8 +11,10 @@ const MOST_POLICIES_NAMED: usize = 5;
 #[derive(Clone, Debug)]
 pub struct Denial {
     pub reason: &'static Reason,
-    /// For a denial by policy, the NetworkPolicies that isolate the pod.
-    pub policies: Option<Arc<[Name]>>,
+    /// The rule that denies it. Most denials are for want of one that allows.
+    pub rule: Option<Arc<RuleName>>,
+    /// For a denial by policy, those that isolate the pod or the node.
+    pub policies: Option<Arc<[PolicyName]>>,
     /// Whether ingress policy saw a node's address in place of the client's.
     pub source_nat: SourceNat,
 }
@@ -50,7 +52,7 @@ pub static UNKNOWN: Reason = reason(
     "let the rollout finish",
 );
 
-static REASONS: [Reason; 19] = [
+static REASONS: [Reason; 20] = [
     Reason {
         policy: Some(TrafficDirection::Ingress),
         ..reason(
@@ -162,6 +164,12 @@ static REASONS: [Reason; 19] = [
         "nothing, after the address has moved; if it lasts, have the router keep a connection on one node, or use DSR",
     ),
     reason(
+        "no_dns_proxy",
+        DropReason::PolicyDenied,
+        "the pod's policy sends its lookups through the DNS proxy, which does not run",
+        "see `bootlace status` for this node's agent",
+    ),
+    reason(
         "malformed",
         DropReason::InvalidPacketDropped,
         "the packet is not IP, or its headers are broken",
@@ -182,18 +190,30 @@ impl Reason {
 }
 
 impl Denial {
-    pub(crate) fn policies(&self) -> &[Name] {
+    pub(crate) fn nearest(&self) -> DropReason {
+        if self.rule.is_some() { DropReason::PolicyDeny } else { self.reason.nearest }
+    }
+
+    pub(crate) fn policies(&self) -> &[PolicyName] {
         self.policies.as_deref().unwrap_or_default()
     }
 
     pub(crate) fn explanation(&self) -> Explanation {
-        let named: Vec<_> = self.policies().iter().take(MOST_POLICIES_NAMED).map(Name::to_string).collect();
+        let named: Vec<_> =
+            self.policies().iter().take(MOST_POLICIES_NAMED).map(PolicyName::to_string).collect();
         let isolation = match self.policies().len() - named.len() {
             0 if named.is_empty() => String::new(),
             0 => format!(", and it is isolated by {}", named.join(", ")),
             more => format!(", and it is isolated by {} and {more} more", named.join(", ")),
         };
         let Reason { name, cause, fix, .. } = *self.reason;
+        let (cause, fix) = match &self.rule {
+            Some(rule) => (
+                format!("{rule} denies this"),
+                "narrow that rule, since no later one can allow what it denies",
+            ),
+            None => (format!("{cause}{isolation}"), fix),
+        };
         let (replaced, fix) = match self.source_nat {
             SourceNat::None => ("", fix),
             SourceNat::Forwarded => (
@@ -206,15 +226,23 @@ impl Denial {
                 "have a pod dial the ClusterIP, which keeps its address, or add an ingress rule for this address",
             ),
         };
-        Explanation { reason: name.into(), cause: format!("{cause}{isolation}{replaced}"), fix: fix.into() }
+        Explanation { reason: name.into(), cause: format!("{cause}{replaced}"), fix: fix.into() }
     }
 }
 
 #[test]
 fn a_drop_says_that_the_clients_address_was_replaced() {
-    let (reason, policies) = (&REASONS[0], Some([Name::new("shop", "lockdown")].into()));
-    let Explanation { cause, fix, .. } =
-        Denial { reason, policies, source_nat: SourceNat::Forwarded }.explanation();
+    let name = PolicyName {
+        name: bootlace_model::objects::Name::new("shop", "lockdown"),
+        kind: bootlace_model::policy::Kind::NetworkPolicy,
+    };
+    let Explanation { cause, fix, .. } = Denial {
+        reason: &REASONS[0],
+        rule: None,
+        policies: Some([name].into()),
+        source_nat: SourceNat::Forwarded,
+    }
+    .explanation();
     assert!(cause.contains("isolated by shop/lockdown; a node has replaced the client's address"), "{cause}");
     assert!(fix.contains("externalTrafficPolicy: Local"), "{fix}");
 }

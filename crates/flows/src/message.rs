@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bootlace_model::objects::Name;
+use bootlace_model::policy::{PolicyName, RuleName, Tier};
 
 use crate::api::flow::layer4::Protocol;
 use crate::api::flow::{self, Flow, FlowType, L7FlowType, TraceReason, TrafficDirection, layer7};
@@ -50,6 +51,8 @@ impl Record {
             destination_service: self.service_at(Side::Destination).map(service),
             drop_reason: drop_reason as u32,
             drop_reason_desc: drop_reason,
+            ingress_allowed_by: self.allowed_by(TrafficDirection::Ingress),
+            egress_allowed_by: self.allowed_by(TrafficDirection::Egress),
             ingress_denied_by: self.denied_by(TrafficDirection::Ingress),
             egress_denied_by: self.denied_by(TrafficDirection::Egress),
             summary: match &explanation {
@@ -95,12 +98,14 @@ impl Record {
 
     fn denied_by(&self, direction: TrafficDirection) -> Vec<flow::Policy> {
         let denial = self.denial().filter(|denial| denial.reason.policy == Some(direction));
-        let policy = |name: &Name| flow::Policy {
-            name: name.name.to_string(),
-            namespace: name.namespace.to_string(),
-            kind: "NetworkPolicy".into(),
-        };
-        denial.into_iter().flat_map(|denial| denial.policies()).map(policy).collect()
+        match denial.and_then(|denial| denial.rule.as_deref()) {
+            Some(deciding) => vec![rule(deciding)],
+            None => denial.into_iter().flat_map(|denial| denial.policies()).map(policy).collect(),
+        }
+    }
+
+    fn allowed_by(&self, direction: TrafficDirection) -> Vec<flow::Policy> {
+        self.allowing_rule(direction).filter(|name| name.tier != Tier::Exempt).map(rule).into_iter().collect()
     }
 
     fn summary(&self) -> String {
@@ -123,6 +128,15 @@ impl Record {
             None => words,
         }
     }
+}
+
+fn policy(PolicyName { name, kind }: &PolicyName) -> flow::Policy {
+    let (namespace, name) = (name.namespace.to_string(), name.name.to_string());
+    flow::Policy { name, namespace, kind: kind.to_string(), rule: String::new() }
+}
+
+fn rule(name: &RuleName) -> flow::Policy {
+    flow::Policy { rule: format!("{}[{}]", name.list, name.index), ..policy(&name.policy) }
 }
 
 fn service(name: &Name) -> flow::Service {

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bootlace_model::objects::Name;
+use bootlace_model::policy::{self, RuleName};
 
 use crate::api::flow::{DropReason, IpVersion, TraceObservationPoint, TrafficDirection, Verdict};
 use crate::drops::Denial;
@@ -26,7 +27,15 @@ pub struct Record {
     pub is_reply: bool,
     /// The Service that the client dialled.
     pub service: Option<Arc<Name>>,
+    pub verdicts: Verdicts,
     pub application: Option<Box<Application>>,
+}
+
+/// Those of the policies of this node's ends, for a connection's start and for a denial.
+#[derive(Clone, Debug, Default)]
+pub struct Verdicts {
+    pub egress: Option<Arc<policy::Verdict>>,
+    pub ingress: Option<Arc<policy::Verdict>>,
 }
 
 #[derive(Clone, Debug)]
@@ -163,8 +172,15 @@ impl Record {
         }
     }
 
+    pub(crate) fn allowing_rule(&self, direction: TrafficDirection) -> Option<&RuleName> {
+        let Verdicts { egress, ingress } = &self.verdicts;
+        let verdict = if direction == TrafficDirection::Egress { egress } else { ingress }.as_ref()?;
+        let rule = verdict.allowing_rule(self.server().party.dns_name());
+        rule.filter(|_| matches!(self.kind, Kind::Start)).map(|rule| &**rule)
+    }
+
     pub(crate) fn drop_reason(&self) -> Option<DropReason> {
-        if let Kind::Dropped(denial) = &self.kind { Some(denial.reason.nearest) } else { None }
+        if let Kind::Dropped(denial) = &self.kind { Some(denial.nearest()) } else { None }
     }
 
     pub(crate) fn dns(&self) -> Option<&dns::Message> {
@@ -210,7 +226,7 @@ impl Record {
     /// With its subtype.
     pub(crate) fn event_type(&self) -> (EventType, i32) {
         match &self.kind {
-            Kind::Dropped(denial) => (EventType::Drop, denial.reason.nearest.into()),
+            Kind::Dropped(denial) => (EventType::Drop, denial.nearest().into()),
             Kind::Audited(_) => (EventType::PolicyVerdict, 0),
             Kind::Data => (EventType::L7, 0),
             Kind::Start | Kind::End | Kind::Signal => match self.observation_point().0 {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bootlace_model::ipcache::CachedPod;
 use bootlace_model::objects::{Name, Pod, Profile, Workload};
+use bootlace_model::policy::{self, PolicyName};
 use futures::StreamExt;
 use simple_dns::rdata::{CNAME, RData};
 use simple_dns::{CLASS, Packet, Question, ResourceRecord, TYPE};
@@ -40,15 +41,18 @@ pub fn syn() -> Record {
         transport: Transport::Tcp { flags: 0x02 },
         is_reply: false,
         service: Some(Name::new("data", "db").into()),
+        verdicts: Default::default(),
         application: None,
     }
 }
 
 pub fn denied() -> Record {
-    let policies = Some([Name::new("shop", "lockdown")].into());
+    let policies =
+        Some([PolicyName { name: Name::new("shop", "lockdown"), kind: policy::Kind::NetworkPolicy }].into());
     Record {
         kind: Kind::Dropped(Denial {
             reason: Reason::named("policy_egress").unwrap(),
+            rule: None,
             policies,
             source_nat: SourceNat::None,
         }),

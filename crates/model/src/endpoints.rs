@@ -67,15 +67,12 @@ impl Rate {
 
 impl Endpoint {
     pub fn for_policy(&self) -> LocalEndpoint<'_> {
-        LocalEndpoint { name: &self.pod, uid: self.pod_uid.as_deref(), addresses: &self.link.addresses }
+        let PodLink { addresses, index, .. } = &self.link;
+        LocalEndpoint { name: &self.pod, uid: self.pod_uid.as_deref(), addresses, device: *index }
     }
 
     pub fn subject(&self) -> Subject {
-        Subject {
-            kind: "Pod",
-            name: self.pod.clone(),
-            uid: self.pod_uid.as_deref().unwrap_or_default().into(),
-        }
+        Subject::core("Pod", &self.pod, self.pod_uid.as_deref().unwrap_or_default())
     }
 }
 

@@ -2,7 +2,11 @@
 
 /// Orders nodes differently for each subject, as rendezvous hashing needs.
 pub fn score(subject: &str, node: &str) -> u64 {
-    let bytes = subject.bytes().chain([0]).chain(node.bytes());
+    of_words([subject, node])
+}
+
+pub fn of_words<'a>(words: impl IntoIterator<Item = &'a str>) -> u64 {
+    let bytes = words.into_iter().flat_map(|word| [0].into_iter().chain(word.bytes())).skip(1);
     let fnv = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     });

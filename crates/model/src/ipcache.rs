@@ -7,6 +7,9 @@ use std::sync::Arc;
 use crate::labels::Labels;
 use crate::objects::{Change, Name, Pod, Profile};
 
+/// With the value `true` on a Namespace: what policy denies its pods is reported, and let through.
+pub const AUDIT_LABEL: &str = "bootlace.io/policy-audit";
+
 #[derive(Debug, PartialEq)]
 pub struct CachedPod {
     pub name: Name,
@@ -68,6 +71,12 @@ impl IpCache {
         self.pods.get(name)
     }
 
+    /// `uid` tells pods of one name apart, where the runtime provides it.
+    pub fn profile(&self, name: &Name, uid: Option<&str>) -> Option<&Arc<Profile>> {
+        let pod = &self.pod(name)?.pod;
+        uid.is_none_or(|uid| *uid == *pod.uid).then_some(&pod.profile)
+    }
+
     /// Of several pods that list the address, the youngest.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Arc<CachedPod>> {
         self.holders(address).iter().max_by_key(|holder| (&holder.pod.created, &holder.name))
@@ -85,15 +94,8 @@ impl IpCache {
         self.namespaces.get(&Name::new("", namespace))
     }
 
-    /// Only these pods, and their namespaces.
-    pub fn excerpt<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Self {
-        let mut excerpt = Self::default();
-        for cached in names.filter_map(|name| self.pods.get(name)) {
-            excerpt.apply_pod(Change::Applied(cached.name.clone(), cached.pod.clone()));
-            let namespace = self.namespaces.get_key_value(&Name::new("", &cached.name.namespace));
-            excerpt.namespaces.extend(namespace.map(|(name, labels)| (name.clone(), labels.clone())));
-        }
-        excerpt
+    pub fn is_audited(&self, namespace: &str) -> bool {
+        self.namespace_labels(namespace).is_some_and(|labels| labels.get(AUDIT_LABEL) == Some("true"))
     }
 
     fn insert(&mut self, name: Name, mut pod: Pod) {

@@ -18,6 +18,10 @@ impl Labels {
         std::iter::from_fn(move || words.next().zip(words.next()))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         self.iter().find_map(|(other, value)| (other == key).then_some(value))
     }
@@ -57,7 +61,7 @@ pub enum Test {
 
 /// Kubernetes' own form of a selector.
 #[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
 pub struct LabelSelector {
     match_labels: Option<BTreeMap<Box<str>, Box<str>>>,
     match_expressions: Option<Vec<Expression>>,
@@ -98,16 +102,11 @@ impl TryFrom<Value> for Selector {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        let mut keys = value.as_object().into_iter().flat_map(|object| object.keys());
-        let has_only_its_fields = keys.all(|key| key == "matchLabels" || key == "matchExpressions");
         let selector = match Deserialize::deserialize(&value) {
             Ok(match_labels) => LabelSelector { match_labels, match_expressions: None },
-            Err(_) if has_only_its_fields => {
-                LabelSelector::deserialize(value).map_err(|error| error.to_string())?
-            }
-            Err(_) => {
-                return Err(format!("{value} is no selector; give labels, matchLabels or matchExpressions"));
-            }
+            Err(_) => LabelSelector::deserialize(&value).map_err(|error| {
+                format!("{value} is no selector ({error}); give labels, matchLabels or matchExpressions")
+            })?,
         };
         selector.compile().map_err(|operator| format!("{operator:?} is not {}", LabelSelector::OPERATORS))
     }
@@ -115,16 +114,28 @@ impl TryFrom<Value> for Selector {
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|Requirement { key, test }| {
-            let value = labels.get(key);
-            let is_among = |values: &[Box<str>]| values.iter().any(|other| value == Some(other));
-            match test {
-                Test::In(values) => is_among(values),
-                Test::NotIn(values) => !is_among(values),
-                Test::Exists => value.is_some(),
-                Test::DoesNotExist => value.is_none(),
-            }
-        })
+        self.0.iter().all(|Requirement { key, test }| test.passes(labels.get(key)))
+    }
+}
+
+impl Test {
+    pub fn passes(&self, value: Option<&str>) -> bool {
+        let is_among = |values: &[Box<str>]| values.iter().any(|other| value == Some(other));
+        match self {
+            Self::In(values) => is_among(values),
+            Self::NotIn(values) => !is_among(values),
+            Self::Exists => value.is_some(),
+            Self::DoesNotExist => value.is_none(),
+        }
+    }
+
+    pub fn negated(self) -> Self {
+        match self {
+            Self::In(values) => Self::NotIn(values),
+            Self::NotIn(values) => Self::In(values),
+            Self::Exists => Self::DoesNotExist,
+            Self::DoesNotExist => Self::Exists,
+        }
     }
 }
 

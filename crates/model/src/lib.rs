@@ -4,6 +4,7 @@
 
 pub mod announce;
 pub mod bgp;
+pub mod dns_patterns;
 pub mod endpoints;
 pub mod firewall;
 mod hash;

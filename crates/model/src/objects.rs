@@ -3,7 +3,7 @@
 //! Two versions of an object that compare equal need no work, so nothing that changes by itself
 //! (heartbeats, resource versions) belongs here.
 
-pub mod network_policy;
+pub mod policy;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use self::network_policy::Policy;
+use self::policy::{CidrGroup, Kind, Policy};
 use crate::key::PublicKey;
 use crate::labels::Labels;
 use crate::net::{Family, Protocol};
@@ -73,6 +73,16 @@ pub enum Change<T> {
 }
 
 impl<T> Change<T> {
+    /// Those that it adds or replaces.
+    pub fn objects(&self) -> impl Iterator<Item = &T> {
+        let (one, all) = match self {
+            Self::Applied(_, object) => (Some(object), &[][..]),
+            Self::Deleted(_) => (None, &[][..]),
+            Self::Listed(all) => (None, &all[..]),
+        };
+        one.into_iter().chain(all.iter().map(|(_, object)| object))
+    }
+
     /// The change as objects to store (`Some`) and to forget (`None`), given the names stored so far.
     pub fn into_edits<'a>(self, stored: impl Iterator<Item = &'a Name>) -> Vec<(Name, Option<T>)> {
         match self {
@@ -96,7 +106,9 @@ pub enum Update {
     Slices(Change<EndpointSlice>),
     Pods(Change<Pod>),
     Namespaces(Change<Labels>),
-    Policies(Change<Policy>),
+    /// A cluster without the kind lists none.
+    Policies(Kind, Change<Policy>),
+    CidrGroups(Change<CidrGroup>),
     /// ServiceCIDR objects. A cluster without that API lists none.
     ServiceRanges(Change<Vec<IpNet>>),
     /// The `--cluster-cidr` of the controller managers' Pods.
@@ -145,20 +157,10 @@ pub enum Presence {
     Present,
 }
 
-/// How many addresses of a node, in one family, the datapath tries against a pod's rules.
-pub const MAX_POLICY_ADDRESSES: usize = 8;
-
 impl Node {
     /// Every address known to be the node's, the underlay first.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.claim.underlay.iter().chain(&self.internal_ips).chain(&self.external_ips).copied()
-    }
-
-    /// The addresses by which an `ipBlock` admits the node's sockets, besides its gateway IP.
-    pub fn policy_addresses(&self, family: Family) -> Vec<IpAddr> {
-        let mut seen = HashSet::new();
-        let distinct = self.addresses().filter(|address| family.has(*address) && seen.insert(*address));
-        distinct.take(MAX_POLICY_ADDRESSES).collect()
     }
 }
 
@@ -238,10 +240,11 @@ pub struct Workload {
     pub name: Box<str>,
 }
 
-/// All that a NetworkPolicy can see of a pod, besides its addresses. Replicas mostly share one.
+/// All that a policy can see of a pod, besides its addresses. Replicas mostly share one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Profile {
     pub namespace: Box<str>,
+    pub service_account: Box<str>,
     pub labels: Labels,
     pub ports: Vec<NamedPort>,
 }
@@ -253,13 +256,15 @@ pub struct NamedPort {
     pub number: u16,
 }
 
-/// A Service that is ours to serve. Headless and ExternalName Services, and those labelled
-/// `service.kubernetes.io/service-proxy-name`, count as deleted.
+/// A Service that is ours to serve. ExternalName Services, and those labelled
+/// `service.kubernetes.io/service-proxy-name`, count as deleted. A headless one has only what policy goes by.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Service {
     pub uid: Box<str>,
     /// In RFC 3339 and UTC, so that text order is time order.
     pub created: Box<str>,
+    pub labels: Labels,
+    pub selector: Labels,
     pub cluster_ips: Vec<IpAddr>,
     pub ports: Vec<ServicePort>,
     pub external_ips: Vec<IpAddr>,

@@ -86,6 +86,8 @@ reasons! {
     MapFull: Error,
     MapWriteFailed: Error,
     PolicyNotProgrammed: Error,
+    PolicyNotEnforced: Error,
+    DnsProxyFailed: Error,
     FirewallBlocks: Error,
     Firewalld: Warning,
     MoreProblems: Error,

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::objects::Name;
+use crate::objects::policy::Resource;
 use crate::reason::{Reason, Severity};
 
 pub const FORMAT: u32 = 1;
@@ -130,10 +131,21 @@ impl fmt::Display for Problem {
 /// What an Event is about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Subject {
-    /// `Node`, `Pod`, `Service` or `NetworkPolicy`.
+    pub api_version: &'static str,
     pub kind: &'static str,
     pub name: Name,
     pub uid: Box<str>,
+}
+
+impl Subject {
+    /// A Node, a Pod or a Service.
+    pub fn core(kind: &'static str, name: &Name, uid: &str) -> Self {
+        Self { api_version: "v1", kind, name: name.clone(), uid: uid.into() }
+    }
+
+    pub fn of(resource: Resource, name: &Name, uid: &str) -> Self {
+        Self { api_version: resource.api_versions[0], ..Self::core(resource.kind, name, uid) }
+    }
 }
 
 /// What runs WireGuard on a node.

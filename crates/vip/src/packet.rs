@@ -266,10 +266,12 @@ mod tests {
                 IpAddr::V4(_) => IpAddr::from(random.u32(..).to_be_bytes()),
                 IpAddr::V6(_) => IpAddr::from(random.u128(..).to_be_bytes()),
             });
+            let addresses: Vec<_> = addresses.collect();
             let original = Advertisement {
-                addresses: addresses.collect(),
+                // A standby lists the VIP and its API server.
+                is_standby: addresses.len() == 2 && random.bool(),
+                addresses,
                 router_id: random.u8(..),
-                is_standby: random.bool(),
                 priority: random.u8(..),
                 interval: Duration::from_millis(10 * random.u64(1..4096)),
             };

@@ -1,4 +1,4 @@
-//! Random NetworkPolicies, and a naive evaluator to compare the real one with.
+//! Random policies, and a naive evaluator to compare the real one with.
 //!
 //! Both work on the API's JSON, and share no code with the product.
 

@@ -31,6 +31,13 @@ impl GoModule {
     pub const COREDNS: Self =
         Self { name: "coredns", path: "github.com/coredns/coredns", version: "v1.12.1", commands: &[""] };
 
+    pub const POLICY_CONFORMANCE: Self = Self {
+        name: "network-policy-api",
+        path: "sigs.k8s.io/network-policy-api",
+        version: "v0.3.1",
+        commands: &["/conformance"],
+    };
+
     /// Holds its static programs, which the lab's machines see too.
     pub fn dir(self) -> PathBuf {
         Path::new(HOME).join(format!("{}-{}", self.name, self.version))
@@ -52,7 +59,10 @@ impl GoModule {
         run(&["get", &format!("{}@{}", self.path, self.version)])?;
         for command in self.commands {
             let program = command.rsplit_once('/').map_or(self.name, |(_, last)| last);
-            run(&["build", "-mod=mod", "-o", &format!("bin/{program}"), &format!("{}{command}", self.path)])?;
+            let (output, package) = (format!("bin/{program}"), format!("{}{command}", self.path));
+            // A conformance suite is its package's tests.
+            let verb: &[_] = if program == "conformance" { &["test", "-c", "-vet=off"] } else { &["build"] };
+            run(&[verb, &["-mod=mod", "-o", &output, &package]].concat())?;
         }
         Ok(fs::rename(scratch.path().join("bin"), self.dir())?)
     }

@@ -133,8 +133,16 @@ fn status_names_a_missing_holder_a_certificate_without_the_vip_and_a_boot_cycle(
 
 /// Every change of holder or of health is a line in the logs.
 fn stays_while_etcd_is_stopped(lab: &Lab) -> Result<()> {
-    let log =
-        || lab.servers().iter().map(|node| node.pod_logs("kube-system", "bootlace-vip")).collect::<String>();
+    let log = || {
+        let all: String = lab.servers().iter().map(|it| it.pod_logs("kube-system", "bootlace-vip")).collect();
+        // The servers rightly notice that etcd is gone, and the backup rightly stops offering itself.
+        let is_expected = |line: &str| {
+            ["API server has lost etcd", "API server reaches etcd", "new connections go"]
+                .iter()
+                .any(|it| line.contains(it))
+        };
+        all.split_inclusive('\n').filter(|line| !is_expected(line)).collect::<String>()
+    };
     await_healthy_candidates(lab)?;
     let (before, old_log) = (wait_for("one holder", || holder(lab))?.number, log());
     assert!(old_log.contains("this node holds"), "{old_log}");

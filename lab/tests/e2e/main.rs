@@ -7,6 +7,7 @@ mod availability;
 mod bench;
 mod bgp;
 mod cold_boot;
+mod conformance;
 mod doctor;
 mod edge;
 mod encryption;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bootlace_datapath::bpf::{self, Maps, PIN_ROOT, Programs, Role, ensure_bpffs};
-use bootlace_model::host::{DEVICE_PREFIX, Device, VXLAN_DEVICE, WIREGUARD_DEVICE};
+use bootlace_model::host::{DEVICE_PREFIX, DNS_DEVICE, Device, VXLAN_DEVICE, WIREGUARD_DEVICE};
 use bootlace_model::node::{Conditions, NodeState, Progress};
 use bootlace_model::reason::Reason;
 use bootlace_model::report::{Problem, Subject};
@@ -140,6 +140,7 @@ fn role_of(node: &NodeState, device: &Device) -> Option<Role> {
         // For as long as they exist, since without programs they would accept anything.
         VXLAN_DEVICE => Some(Role::Tunnel),
         WIREGUARD_DEVICE => Some(Role::WireGuard),
+        DNS_DEVICE => Some(Role::DnsProxy),
         // A veth without an endpoint too, which drops all that it sends.
         _ if device.is_pod() => Some(Role::Pod),
         _ if device.is_loopback() => Some(Role::Loopback),

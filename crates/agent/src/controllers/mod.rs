@@ -8,6 +8,7 @@ mod checkpoint;
 mod cni_config;
 mod controller;
 mod devices;
+mod dns_proxy;
 mod endpoints;
 mod firewall;
 mod health_checks;
@@ -56,6 +57,7 @@ pub struct Early {
 /// The controllers that a kernel can refuse.
 pub struct Kernel {
     pub maps: Arc<Maps>,
+    dns_proxy: dns_proxy::DnsProxy,
     policy: policy::Policy,
     services: services::Services,
     netfilter: netfilter::Netfilter,
@@ -72,6 +74,7 @@ impl Kernel {
         let maps = Arc::new(Maps::open(root, &settings.bpf)?);
         maps.inherit_announcements()?;
         Ok(Self {
+            dns_proxy: dns_proxy::DnsProxy::open(&maps)?,
             policy: policy::Policy::open(&maps)?,
             services: services::Services::open(&maps)?,
             netfilter: netfilter::Netfilter::open()?,
@@ -85,6 +88,7 @@ impl Kernel {
         use Stage::{CniConfig, Datapath, Sync};
         let maps = &self.maps;
         vec![
+            Runner::new("dns-proxy", Sync, self.dns_proxy),
             Runner::new("policy", Sync, self.policy),
             Runner::new("services", Sync, self.services),
             Runner::new("health-checks", Sync, health_checks::HealthChecks::new(maps)),

@@ -45,8 +45,7 @@ impl NodeMaps {
         let ranges =
             kept.into_iter().chain(removed).map(|net| self.maps.set_range(net, plan.ranges.get(&net)));
         let gateways = gateways.or_all_if(is_all).keys(|| plan.gateways.keys().copied()).into_iter();
-        let gateways =
-            gateways.map(|ip| self.maps.set_gateway(ip, plan.gateways.get(&ip).map(Vec::as_slice)));
+        let gateways = gateways.map(|ip| self.maps.set_gateway(ip, plan.gateways.contains_key(&ip)));
         gateways.chain(ranges).fold(Ok(()), Result::and)
     }
 }
@@ -91,8 +90,7 @@ impl Controller for NodeMaps {
         let is_intact = facts(cx).is_none_or(|facts| self.maps.has_node(&facts, &cx.node.settings))
             && window(plan.ranges.iter(), offset, DRIFT_WINDOW)
                 .all(|(net, range)| self.maps.has_range(*net, range))
-            && window(plan.gateways.iter(), offset, DRIFT_WINDOW)
-                .all(|(ip, addresses)| self.maps.has_gateway(*ip, addresses));
+            && window(plan.gateways.keys(), offset, DRIFT_WINDOW).all(|ip| self.maps.has_gateway(*ip));
         if !is_intact {
             self.seen = SeenInputs::default();
         }

@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use bootlace_datapath::bpf::{Maps, PolicyMaps};
+use bootlace_datapath::bpf::{DnsMaps, Maps, PolicyMaps};
+use bootlace_datapath::uptime;
 use bootlace_model::node::Event;
 use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
@@ -77,6 +78,11 @@ pub fn run(jobs: &Receiver<Job>, maps: &Maps, shared: &Shared) {
 }
 
 fn collect_garbage(maps: &Maps, shared: &Shared) {
+    let of_names =
+        DnsMaps::open(maps).and_then(|dns| Ok(dns.collect_garbage(maps, uptime().as_secs() as u32)?));
+    if let Err(error) = of_names {
+        tracing::warn!("expired names cannot be removed, and will be again: {error:#}");
+    }
     let mut usage = maps.usage().unwrap_or_default();
     usage.extend(
         PolicyMaps::open(maps).into_iter().flat_map(|it| it.usage(shared.node.read().policy_tables())),

@@ -12,22 +12,22 @@ use bootlace_flows::api::flow::TrafficDirection;
 use bootlace_flows::api::now;
 use bootlace_flows::drops::{self, Denial, Reason, SourceNat};
 use bootlace_flows::party::Party;
-use bootlace_flows::record::{End, Kind, Record, Transport};
+use bootlace_flows::record::{End, Kind, Record, Transport, Verdicts};
 use bootlace_model::endpoints::Endpoint;
 use bootlace_model::net::{Family, Protocol, gateway_ip};
 use bootlace_model::network::RangeKind;
 use bootlace_model::node::NodeState;
 use bootlace_model::objects::Name;
-use bootlace_model::policy::Direction;
+use bootlace_model::policy::{Direction, PolicyName, ProtocolPort, Role};
 use bootlace_model::services::FrontendKey;
 use ipnet::IpNet;
 
 /// One copy of each list of policies, however many drops in the history name it.
 #[derive(Default)]
-pub struct PolicyLists(HashSet<Arc<[Name]>>);
+pub struct PolicyLists(HashSet<Arc<[PolicyName]>>);
 
 impl PolicyLists {
-    fn share(&mut self, names: Arc<[Name]>) -> Arc<[Name]> {
+    fn share(&mut self, names: Arc<[PolicyName]>) -> Arc<[PolicyName]> {
         self.0.get(&names).cloned().unwrap_or_else(|| {
             self.0.retain(|list| Arc::strong_count(list) > 1);
             self.0.insert(names.clone());
@@ -43,7 +43,9 @@ pub struct Enricher<'a> {
     /// The time at which the events' clock began.
     booted_at: u64,
     services: HashMap<FrontendKey, Option<Arc<Name>>>,
-    policies: HashMap<(IpAddr, Direction), Arc<[Name]>>,
+    policies: HashMap<(IpAddr, Direction), Arc<[PolicyName]>>,
+    /// By client and server.
+    verdicts: HashMap<([IpAddr; 2], Role, ProtocolPort), Verdicts>,
     /// Of the addresses that no Pod lists.
     others: HashMap<IpAddr, Party>,
 }
@@ -51,8 +53,8 @@ pub struct Enricher<'a> {
 impl<'a> Enricher<'a> {
     pub fn new(node: &'a NodeState, lists: &'a mut PolicyLists) -> Self {
         let booted_at = now().saturating_sub(uptime().as_nanos() as u64);
-        let (services, policies, others) = Default::default();
-        Self { node, lists, booted_at, services, policies, others }
+        let (services, policies, verdicts, others) = Default::default();
+        Self { node, lists, booted_at, services, policies, verdicts, others }
     }
 
     /// `None` for a kind of event that only another release knows.
@@ -67,13 +69,19 @@ impl<'a> Enricher<'a> {
         if u32::from(event.reason) == layout::DROP_SPOOFED_SOURCE {
             source.party = local_pod(self.node, self.node.endpoints.all.get(&event.ifindex));
         }
+        let ends =
+            if has(layout::EVENT_IS_REPLY) { [&destination, &source] } else { [&source, &destination] };
+        let verdicts = match event.kind.into() {
+            layout::EVENT_START | layout::EVENT_DROP | layout::EVENT_AUDIT => self.verdicts(event, ends),
+            _ => Verdicts::default(),
+        };
         let kind = match event.kind.into() {
             layout::EVENT_START => Kind::Start,
             layout::EVENT_END => Kind::End,
             layout::EVENT_SIGNAL => Kind::Signal,
             layout::EVENT_PAYLOAD => Kind::Data,
-            layout::EVENT_DROP => Kind::Dropped(self.denial(event, &source, &destination)),
-            layout::EVENT_AUDIT => Kind::Audited(self.denial(event, &source, &destination)),
+            layout::EVENT_DROP => Kind::Dropped(self.denial(event, ends, &verdicts)),
+            layout::EVENT_AUDIT => Kind::Audited(self.denial(event, ends, &verdicts)),
             _ => return None,
         };
         let (dialled, protocol) = (SocketAddr::from(event.frontend), Protocol::from_number(tuple.protocol));
@@ -98,6 +106,7 @@ impl<'a> Enricher<'a> {
             transport: transport(event),
             is_reply: has(layout::EVENT_IS_REPLY),
             service,
+            verdicts,
             application: None,
         })
     }
@@ -132,25 +141,49 @@ impl<'a> Enricher<'a> {
         self.services.entry(exact).or_insert_with(find).clone()
     }
 
-    fn denial(&mut self, event: &event, source: &End, destination: &End) -> Denial {
-        let reason = reason(event.reason).unwrap_or(&drops::UNKNOWN);
-        let (end, direction) = match reason.policy {
-            Some(TrafficDirection::Egress) => (source, Direction::Egress),
-            Some(_) => (destination, Direction::Ingress),
-            None => return Denial { reason, policies: None, source_nat: SourceNat::None },
+    /// What the policies say now, which is a moment after the packet.
+    fn verdicts(&mut self, event: &event, [client, server]: [&End; 2]) -> Verdicts {
+        let port = match transport(event) {
+            Transport::IcmpV4 { kind, .. } | Transport::IcmpV6 { kind, .. } => kind.into(),
+            _ => server.port,
         };
-        let policies = end.party.pod().map(|cached| {
-            let isolating = self.node.cluster.policies.isolating(&cached.pod.profile, direction);
-            let names = || self.lists.share(isolating.map(|(name, _)| name.clone()).collect());
-            self.policies.entry((end.address, direction)).or_insert_with(names).clone()
-        });
+        let role = match client.party {
+            _ if u32::from(event.flags) & layout::EVENT_IS_FROM_PEER_HOST != 0 => Role::HostSocket,
+            Party::Host | Party::Node(_) => Role::Forwarded,
+            _ => Role::Any,
+        };
+        let (tables, port) = (self.node.policy_tables(), ProtocolPort::new(event.tuple.protocol, port));
+        let (client, server) = (client.address, server.address);
+        let find = || Verdicts {
+            egress: tables.verdict((client, Direction::Egress), (server, Role::Any), port),
+            ingress: tables.verdict((server, Direction::Ingress), (client, role), port),
+        };
+        self.verdicts.entry(([client, server], role, port)).or_insert_with(find).clone()
+    }
+
+    fn denial(&mut self, event: &event, [client, server]: [&End; 2], verdicts: &Verdicts) -> Denial {
+        let reason = reason(event.reason).unwrap_or(&drops::UNKNOWN);
+        let (end, direction, verdict) = match reason.policy {
+            Some(TrafficDirection::Egress) => (client, Direction::Egress, &verdicts.egress),
+            Some(_) => (server, Direction::Ingress, &verdicts.ingress),
+            None => return Denial { reason, rule: None, policies: None, source_nat: SourceNat::None },
+        };
+        let rule =
+            verdict.as_ref().filter(|verdict| !verdict.allowed).and_then(|verdict| verdict.rule.clone());
+        let isolates = |name: &&PolicyName| {
+            let mut specs = self.node.cluster.policies.get(name).into_iter().flat_map(|policy| &policy.specs);
+            specs.any(|spec| spec.isolates.contains(&direction))
+        };
+        let isolating = self.node.compiled_policy().selecting(end.address, direction).filter(isolates);
+        let names = || self.lists.share(isolating.cloned().collect());
+        let policies = Some(self.policies.entry((end.address, direction)).or_insert_with(names).clone());
         let source_nat = match direction {
             Direction::Ingress => {
-                source_nat(event.flags, &source.party, is_for_pods(self.node, source.address))
+                source_nat(event.flags, &client.party, is_for_pods(self.node, client.address))
             }
             Direction::Egress => SourceNat::None,
         };
-        Denial { reason, policies, source_nat }
+        Denial { reason, rule, policies, source_nat }
     }
 }
 
@@ -211,7 +244,12 @@ mod tests {
 
     #[test]
     fn a_list_of_policies_is_kept_once_and_only_while_a_drop_names_it() {
-        let (mut lists, list) = (PolicyLists::default(), |name| Arc::from([Name::new("shop", name)]));
+        let (mut lists, list) = (PolicyLists::default(), |name| {
+            Arc::from([PolicyName {
+                name: Name::new("shop", name),
+                kind: bootlace_model::policy::Kind::Cilium,
+            }])
+        });
         let first = lists.share(list("lockdown"));
         assert!(Arc::ptr_eq(&first, &lists.share(list("lockdown"))));
         drop(first);

@@ -7,10 +7,11 @@ use bootlace_cluster::convert::{self, Converted};
 use bootlace_cluster::{KEY_ANNOTATION, POD_CIDRS_ANNOTATION, UNDERLAY_ANNOTATION};
 use bootlace_model::key::PublicKey;
 use bootlace_model::objects::{Change, Name, Update};
+use bootlace_model::policy::Kind;
 use serde_json::{Value, json};
 
 const KINDS: [&str; 7] =
-    ["Node", "ServiceCIDR", "Service", "EndpointSlice", "Pod", "Namespace", "NetworkPolicy"];
+    ["Node", "ServiceCIDR", "Service", "EndpointSlice", "Pod", "Namespace", "CiliumCIDRGroup"];
 
 /// By kind and name.
 #[derive(Default)]
@@ -58,7 +59,8 @@ impl Objects {
     }
 
     pub fn list(&self) -> Result<Vec<Update>> {
-        KINDS.iter().map(|kind| self.update(kind, None)).collect()
+        let kinds = KINDS.map(String::from).into_iter().chain(Kind::all().map(|kind| kind.to_string()));
+        kinds.map(|kind| self.update(&kind, None)).collect()
     }
 
     /// About one object, or with `None` the whole list.
@@ -70,8 +72,11 @@ impl Objects {
             "EndpointSlice" => Update::Slices(self.change(kind, name, convert::slice)),
             "Pod" => Update::Pods(self.change(kind, name, convert::pod)),
             "Namespace" => Update::Namespaces(self.change(kind, name, convert::namespace)),
-            "NetworkPolicy" => Update::Policies(self.change(kind, name, convert::policy)),
-            _ => bail!("the kinds are {KINDS:?}"),
+            "CiliumCIDRGroup" => Update::CidrGroups(self.change(kind, name, convert::cidr_group)),
+            _ => match Kind::all().find(|policy| policy.to_string() == kind) {
+                Some(policy) => Update::Policies(policy, self.change(kind, name, convert::policy(policy))),
+                None => bail!("the kinds are {KINDS:?} and those of policies"),
+            },
         })
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use bootlace_model::host::Route;
 use bootlace_model::net::Protocol;
 use bootlace_model::node::{NodeState, Status};
-use bootlace_model::policy::Direction;
+use bootlace_model::policy::{Direction, Role};
 
 pub fn table(node: &NodeState, what: &str) -> Result<Vec<String>> {
     let lines: Vec<_> = match what {
@@ -28,7 +28,7 @@ pub fn table(node: &NodeState, what: &str) -> Result<Vec<String>> {
 pub fn everything(node: &NodeState) -> Result<Vec<String>> {
     let policy = node.policy_tables();
     let sizes =
-        [policy.subjects.entries().len(), policy.identities.entries().len(), policy.allowed.entries().len()];
+        [policy.subjects.entries().len(), policy.identities.entries().len(), policy.verdicts.entries().len()];
     let mut lines = vec![format!("policy entries {sizes:?}, {} gateways", node.network.gateways.len())];
     for what in ["routes", "ranges", "frontends", "announced", "mtu"] {
         lines.extend(table(node, what)?);
@@ -39,13 +39,13 @@ pub fn everything(node: &NodeState) -> Result<Vec<String>> {
 /// What this node's policy tables say of a TCP connection.
 pub fn verdict(node: &NodeState, from: IpAddr, to: IpAddr, port: u16) -> String {
     let ends = [(from, Direction::Egress, to), (to, Direction::Ingress, from)];
-    let mut local = ends.into_iter().filter(|(pod, ..)| node.endpoints.at(*pod).is_some());
-    match local.find(|(pod, direction, peer)| {
-        !node.policy_tables().allow(*pod, *direction, *peer, (port, Protocol::Tcp))
-    }) {
-        Some((_, direction, _)) => format!("denied by {direction:?}"),
-        None => "allowed".into(),
-    }
+    let denial = |(own, direction, peer)| {
+        let verdict =
+            node.policy_tables().verdict((own, direction), (peer, Role::Any), (port, Protocol::Tcp).into());
+        let rule = verdict.filter(|it| !it.allowed)?.rule.as_ref().map(|rule| format!(": {rule}"));
+        Some(format!("denied by {direction:?}{}", rule.unwrap_or_default()))
+    };
+    ends.into_iter().find_map(denial).unwrap_or("allowed".into())
 }
 
 fn route(node: &NodeState, route: &Route) -> String {

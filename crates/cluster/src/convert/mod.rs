@@ -28,7 +28,7 @@ pub use self::lb_ipam::{
 };
 pub use self::node::node;
 pub use self::pod::{namespace, pod};
-pub use self::policy::policy;
+pub use self::policy::{cidr_group, policy};
 pub use self::service::service;
 pub use self::slice::slice;
 
@@ -182,6 +182,15 @@ fn parse_range(text: &str) -> Option<IpNet> {
 
 fn split_list(text: Option<&str>) -> impl Iterator<Item = &str> {
     text.map(str::trim).filter(|text| !text.is_empty()).into_iter().flat_map(|text| text.split(','))
+}
+
+/// For a watch that needs only the names.
+pub fn name_alone(json: &str) -> Option<Converted<()>> {
+    #[derive(Deserialize)]
+    struct Wire {
+        metadata: Metadata,
+    }
+    read(json, |Wire { metadata }| metadata.with(Some(())), |_, _| ())
 }
 
 pub fn service_ranges(json: &str) -> Option<Converted<Vec<IpNet>>> {

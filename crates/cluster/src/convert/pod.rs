@@ -39,6 +39,7 @@ struct Owner {
 struct Spec {
     node_name: Box<str>,
     host_network: bool,
+    service_account_name: Option<Box<str>>,
     containers: Option<Vec<Container>>,
     init_containers: Option<Vec<Container>>,
 }
@@ -91,6 +92,7 @@ pub fn pod(json: &str) -> Option<Converted<Pod>> {
             workload: controller.and_then(|owner| workload(owner, &labels)),
             profile: Arc::new(Profile {
                 namespace: metadata.namespace.clone(),
+                service_account: spec.service_account_name.clone().unwrap_or("default".into()),
                 labels,
                 ports: named_ports(&spec),
             }),

@@ -1,5 +1,6 @@
 //! Services, read by kube-proxy's rules.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bootlace_model::net::Family;
@@ -9,7 +10,10 @@ use serde::Deserialize;
 
 use super::{Converted, Fields, Metadata, fitted, read, split_list};
 
+const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+
+type Labels = BTreeMap<String, String>;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -17,12 +21,6 @@ struct Wire {
     metadata: Metadata<Labels, Annotations>,
     spec: Spec,
     status: Status,
-}
-
-#[derive(Default, Deserialize)]
-struct Labels {
-    #[serde(rename = "service.kubernetes.io/service-proxy-name")]
-    proxy_name: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -39,6 +37,7 @@ struct Annotations {
 #[serde(rename_all = "camelCase", default)]
 struct Spec {
     r#type: String,
+    selector: Option<Labels>,
     #[serde(rename = "clusterIP")]
     cluster_ip: String,
     #[serde(rename = "clusterIPs")]
@@ -99,10 +98,23 @@ pub fn service(json: &str) -> Option<Converted<Service>> {
 
 fn convert(wire: Wire) -> Converted<Service> {
     let is_ours = wire.spec.r#type != "ExternalName"
-        && !matches!(&*wire.spec.cluster_ip, "" | "None")
-        && wire.metadata.labels.as_ref().is_none_or(|labels| labels.proxy_name.is_none());
-    let service = is_ours.then(|| model(&wire));
-    wire.metadata.with(service)
+        && wire.metadata.labels.as_ref().is_none_or(|labels| !labels.contains_key(PROXY_NAME));
+    let service = match &*wire.spec.cluster_ip {
+        "" => None,
+        "None" => Some(for_policy(&wire)),
+        _ => Some(model(&wire)),
+    };
+    wire.metadata.with(service.filter(|_| is_ours))
+}
+
+fn for_policy(Wire { metadata, spec, .. }: &Wire) -> Service {
+    Service {
+        uid: metadata.uid.clone(),
+        created: metadata.creation_timestamp.clone().unwrap_or_default(),
+        labels: metadata.labels.iter().flatten().collect(),
+        selector: spec.selector.iter().flatten().collect(),
+        ..Service::default()
+    }
 }
 
 fn model(wire: &Wire) -> Service {
@@ -124,8 +136,6 @@ fn model(wire: &Wire) -> Service {
     let annotations = metadata.annotations.as_ref();
     let timeout = || spec.session_affinity_config.as_ref()?.client_ip.as_ref()?.timeout_seconds;
     Service {
-        uid: metadata.uid.clone(),
-        created: metadata.creation_timestamp.clone().unwrap_or_default(),
         ports: fitted(spec.ports.iter().flatten().filter_map(|wire| port(&mut fields, wire))),
         external_ips: served(fields.addresses("spec.externalIPs", spec.external_ips.iter().flatten())),
         load_balancer_ips: served(fields.addresses("status.loadBalancer", ingress.map(|entry| &entry.ip))),
@@ -144,6 +154,7 @@ fn model(wire: &Wire) -> Service {
         }),
         cluster_ips,
         flaws: fields.flaws,
+        ..for_policy(wire)
     }
 }
 
@@ -184,12 +195,18 @@ mod tests {
     fn some_services_are_not_ours() {
         let labels = json!({"service.kubernetes.io/service-proxy-name": ""});
         for json in [
-            json!({"spec": {"clusterIP": "None"}}),
             json!({"spec": {"type": "ExternalName"}}),
             json!({"metadata": {"labels": labels}, "spec": {"clusterIP": "10.43.0.5"}}),
         ] {
             assert_eq!(converted(json), None);
         }
+    }
+
+    #[test]
+    fn a_headless_service_has_only_what_policy_goes_by() {
+        let spec = json!({"clusterIP": "None", "selector": {"app": "db"}, "ports": [{"port": 80}]});
+        let selector = [("app", "db")].into_iter().collect();
+        assert_eq!(converted(json!({"spec": spec})), Some(Service { selector, ..Service::default() }));
     }
 
     #[test]

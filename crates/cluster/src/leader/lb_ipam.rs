@@ -165,7 +165,7 @@ async fn apply(
     if let Some(addresses) = &edit.addresses {
         tracing::info!("gave Service {name} the addresses {addresses:?}");
     }
-    let about = Subject { kind: "Service", name: name.clone(), uid: known.service.uid.clone() };
+    let about = Subject::core("Service", name, &known.service.uid);
     for warning in &edit.warnings {
         if let Err(error) = context.api.warn(&context.identity.name, &about, warning).await {
             tracing::warn!("{error:#}");

@@ -3,12 +3,12 @@
 use bootlace_model::labels::Labels;
 use bootlace_model::lb_ipam::Reserved;
 use bootlace_model::objects::{EndpointSlice, Node, Service};
-use bootlace_model::policy::Policy;
+use bootlace_model::policy::{CidrGroup, Kind, Policy, Resource};
 use bootlace_model::settings::ConfigMapData;
 use ipnet::IpNet;
 
 use crate::convert::{self, Converted, PodRole, VersionedApplicant};
-use crate::link::escape;
+use crate::link::{Request, escape};
 
 /// Where a first list may come from. Every later one is current.
 #[derive(Clone, Copy)]
@@ -29,12 +29,22 @@ pub(super) enum OnRefusal {
     Ignore,
 }
 
+/// What an answer consists of.
+pub(super) enum Answer {
+    List,
+    Events,
+}
+
 pub struct Collection<T> {
     pub(super) what: &'static str,
     /// The newest API version first.
     pub(super) paths: Vec<String>,
     /// A cluster may lack the API; then the collection is empty.
     pub(super) optional: bool,
+    /// The CustomResourceDefinition that brings the API.
+    pub(super) crd: Option<String>,
+    /// The server sends nothing but each object's metadata.
+    pub(super) is_metadata: bool,
     pub(super) on_refusal: OnRefusal,
     /// Listed again from time to time, and not only after a break.
     pub(super) resyncs: bool,
@@ -52,6 +62,8 @@ impl<T> Collection<T> {
             what,
             paths: paths.iter().map(ToString::to_string).collect(),
             optional: false,
+            crd: None,
+            is_metadata: false,
             on_refusal: OnRefusal::Warn,
             resyncs: false,
             labels: "",
@@ -63,20 +75,26 @@ impl<T> Collection<T> {
     }
 
     fn read_as<U>(self, convert: fn(&str) -> Option<Converted<U>>) -> Collection<U> {
-        let Self { what, paths, optional, on_refusal, resyncs, labels, fields, page_size, freshness, .. } =
-            self;
         Collection {
-            what,
-            paths,
-            optional,
-            on_refusal,
-            resyncs,
-            labels,
-            fields,
-            page_size,
-            freshness,
+            what: self.what,
+            paths: self.paths,
+            optional: self.optional,
+            crd: self.crd,
+            is_metadata: self.is_metadata,
+            on_refusal: self.on_refusal,
+            resyncs: self.resyncs,
+            labels: self.labels,
+            fields: self.fields,
+            page_size: self.page_size,
+            freshness: self.freshness,
             convert,
         }
+    }
+
+    fn custom(what: &'static str, resource: Resource, convert: fn(&str) -> Option<Converted<T>>) -> Self {
+        let path = |version| format!("/apis/{version}/{}", resource.plural);
+        let paths = resource.api_versions.iter().map(path).collect();
+        Self { paths, optional: true, crd: Some(resource.crd()), ..Self::new(what, &[], convert) }
     }
 
     fn labelled(self, labels: &'static str) -> Self {
@@ -85,6 +103,15 @@ impl<T> Collection<T> {
 
     fn having(self, fields: &str) -> Self {
         Self { fields: fields.into(), ..self }
+    }
+
+    pub(super) fn request(&self, query: String, answer: Answer) -> Request {
+        let accept = match answer {
+            _ if !self.is_metadata => return Request::get(query),
+            Answer::List => "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+            Answer::Events => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1",
+        };
+        Request::get(query).accepting(accept)
     }
 
     /// The end of a query.
@@ -140,8 +167,35 @@ impl Collection<Labels> {
 }
 
 impl Collection<Policy> {
-    pub(super) fn policies() -> Self {
-        Self::new("NetworkPolicies", &["/apis/networking.k8s.io/v1/networkpolicies"], convert::policy)
+    pub(super) fn policies(kind: Kind) -> Self {
+        let (resource, convert) = (kind.resource(), convert::policy(kind));
+        match kind {
+            Kind::NetworkPolicy => {
+                Self::new("NetworkPolicies", &["/apis/networking.k8s.io/v1/networkpolicies"], convert)
+            }
+            _ => Self {
+                is_metadata: Kind::FOREIGN.contains(&kind),
+                ..Self::custom(resource.plural, resource, convert)
+            },
+        }
+    }
+}
+
+impl Collection<CidrGroup> {
+    pub(super) fn cidr_groups() -> Self {
+        Self::custom(Resource::CIDR_GROUPS.plural, Resource::CIDR_GROUPS, convert::cidr_group)
+    }
+}
+
+impl Collection<()> {
+    /// A whole one can have most of a megabyte, and its metadata a quarter of that.
+    pub(super) fn crds() -> Self {
+        let paths = &["/apis/apiextensions.k8s.io/v1/customresourcedefinitions"];
+        Self {
+            is_metadata: true,
+            page_size: 50,
+            ..Self::new("CustomResourceDefinitions", paths, convert::name_alone)
+        }
     }
 }
 

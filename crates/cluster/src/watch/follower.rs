@@ -12,12 +12,12 @@ use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::collection::{Collection, Freshness, OnRefusal};
+use super::collection::{Answer, Collection, Freshness, OnRefusal};
 use super::list::{Position, cached_version, list};
 use super::resync::{Cost, is_later};
 use crate::api::Api;
 use crate::convert::Converted;
-use crate::link::{Failure, Link, Request, escape};
+use crate::link::{Failure, Link, escape};
 
 /// The server ends each watch after one to two times this, so that a silent one cannot last.
 const WATCH_SECONDS: u64 = 300;
@@ -32,6 +32,8 @@ const SLOWEST_REFUSAL: Duration = Duration::from_secs(120);
 const SHEDDING: Duration = Duration::from_secs(60);
 /// How soon an API that the cluster lacks is asked for again. A new connection also does that.
 const ABSENT_RETRY: Duration = Duration::from_secs(600);
+/// This many take about half a minute.
+const MOST_ABSENCES: u32 = 24;
 const HINT_RETRY: Duration = Duration::from_secs(60);
 
 /// Sends a collection's changes until the receiver is dropped.
@@ -39,13 +41,15 @@ pub async fn follow<T, U>(
     api: Api,
     collection: Collection<T>,
     out: mpsc::Sender<U>,
-    wrap: fn(Change<T>) -> U,
+    wrap: impl Fn(Change<T>) -> U + Send + Sync + 'static,
 ) {
     let mut follower = Follower {
         api: api.clone(),
         collection,
         out: out.clone(),
-        wrap,
+        wrap: Box::new(wrap),
+        absences: 0,
+        has_listed: false,
         position: None,
         had_a_break: false,
         listed_at: Instant::now(),
@@ -71,7 +75,10 @@ struct Follower<T, U> {
     api: Api,
     collection: Collection<T>,
     out: mpsc::Sender<U>,
-    wrap: fn(Change<T>) -> U,
+    wrap: Box<dyn Fn(Change<T>) -> U + Send + Sync>,
+    /// How many lists in a row found no API, though its CRD exists.
+    absences: u32,
+    has_listed: bool,
     /// `None` while there is nothing to watch from.
     position: Option<Position>,
     /// Whether the position may belong to another history than the server's, since etcd may have been restored.
@@ -132,7 +139,7 @@ impl<T, U> Follower<T, U> {
             match self.list(link).await {
                 Ok(None) => {}
                 Ok(Some(wait)) => {
-                    sleep(wait).await;
+                    self.pause(wait).await;
                     return Ok(());
                 }
                 // Changes must go on arriving while a busy server refuses lists.
@@ -147,6 +154,22 @@ impl<T, U> Follower<T, U> {
         timeout(Duration::from_secs(seconds) + WATCH_GRACE, self.watch(link, seconds)).await.unwrap_or(Ok(()))
     }
 
+    /// Ends early once a CRD for the collection exists.
+    async fn pause(&mut self, wait: Duration) {
+        let Some(crd) = self.collection.crd.clone().filter(|_| wait == ABSENT_RETRY) else {
+            return sleep(wait).await;
+        };
+        if self.api.has_crd(&crd) {
+            // Servers take some seconds to serve a new one.
+            self.absences += 1;
+            self.warn((self.absences > MOST_ABSENCES).then(|| self.unknown_version(&crd)));
+            return sleep(HINT_RETRY.min(FIRST_RETRY * self.absences)).await;
+        }
+        self.warn(None);
+        self.absences = 0;
+        let _ = timeout(wait, self.api.crd_exists(crd)).await;
+    }
+
     /// If no watch can follow, returns how long to wait before the next list.
     async fn list(&mut self, link: &Link) -> Result<Option<Duration>, Failure> {
         let began = Instant::now();
@@ -159,7 +182,13 @@ impl<T, U> Follower<T, U> {
         self.collection.freshness = Freshness::Current;
         let listing = listing?;
         let cost = Cost { objects: listing.items, time: began.elapsed() };
-        self.send(Change::Listed(listing.objects)).await;
+        // A server that does not serve a CRD's kind must not lift its policies.
+        let is_unserved =
+            listing.position.is_none() && self.collection.crd.iter().any(|crd| self.api.has_crd(crd));
+        if !(is_unserved && self.has_listed) {
+            self.has_listed = true;
+            self.send(Change::Listed(listing.objects)).await;
+        }
 
         let is_ahead =
             |version: &str| listing.position.as_ref().is_some_and(|now| is_later(version, &now.version));
@@ -173,23 +202,26 @@ impl<T, U> Follower<T, U> {
         // A watch is served from the cache, and would replay what the restore undid.
         self.position = listing.position.filter(|_| !is_cache_stale);
         if self.position.is_some() {
+            self.absences = 0;
             return Ok(None);
         }
-        self.warn(is_cache_stale.then(|| self.stale_cache()));
+        if is_cache_stale || self.collection.crd.is_none() {
+            self.warn(is_cache_stale.then(|| self.stale_cache()));
+        }
         Ok(Some(if is_cache_stale { cost.spread() } else { ABSENT_RETRY }))
     }
 
     /// Ends with the server's answer, or when a list is due.
     async fn watch(&mut self, link: &Link, seconds: u64) -> Result<(), Failure> {
         let Some(Position { path, version }) = &self.position else { return Ok(()) };
-        let request = Request::get(format!(
+        let query = format!(
             "{path}?watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}{}",
             escape(version),
             self.collection.selectors()
-        ));
+        );
         let began = Instant::now();
         let had_a_break = std::mem::replace(&mut self.had_a_break, true);
-        let mut body = link.stream(request).await?;
+        let mut body = link.stream(self.collection.request(query, Answer::Events)).await?;
         self.warn(None);
         // Drawn only now that a server answers, or all nodes' lists would be due at the end of an outage.
         if had_a_break {
@@ -270,6 +302,11 @@ impl<T, U> Follower<T, U> {
         } else {
             Problem::new(Reason::WatchFailed, message, "look at the logs of the API server and etcd")
         }
+    }
+
+    fn unknown_version(&self, crd: &str) -> Problem {
+        let message = format!("{crd} cannot be watched: its CRD serves no version that Bootlace knows");
+        Problem::new(Reason::WatchFailed, message, "upgrade Bootlace, or delete the CRD if nothing uses it")
     }
 
     fn stale_cache(&self) -> Problem {

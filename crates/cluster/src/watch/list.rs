@@ -7,7 +7,7 @@ use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::collection::{Collection, Freshness};
+use super::collection::{Answer, Collection, Freshness};
 use crate::link::{Failure, Link, Request, escape};
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -66,7 +66,7 @@ async fn list_at<T>(link: &Link, collection: &Collection<T>, path: &str) -> Resu
         Freshness::Cached => "&resourceVersion=1&resourceVersionMatch=NotOlderThan".into(),
     };
     loop {
-        let request = Request::get(format!("{path}?limit={page_size}{start}{selectors}"));
+        let request = collection.request(format!("{path}?limit={page_size}{start}{selectors}"), Answer::List);
         let body = link.call(request, PAGE_TIMEOUT).await?;
         let text = String::from_utf8_lossy(&body);
         let page: Page = serde_json::from_str(&text)?;

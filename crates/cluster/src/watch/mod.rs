@@ -6,6 +6,7 @@ mod list;
 mod resync;
 
 use bootlace_model::objects::{Change, Name, Update};
+use bootlace_model::policy::Kind;
 use bootlace_model::settings::ConfigMapData;
 use tokio::sync::mpsc;
 
@@ -30,7 +31,13 @@ impl Api {
         tokio::spawn(mirror_pods(self.clone(), sender.clone()));
         tokio::spawn(mirror(self, Collection::kubeadm_config(), &sender, Update::KubeadmConfig));
         tokio::spawn(mirror(self, Collection::namespaces(), &sender, Update::Namespaces));
-        tokio::spawn(mirror(self, Collection::policies(), &sender, Update::Policies));
+        for kind in Kind::all() {
+            tokio::spawn(mirror(self, Collection::policies(kind), &sender, move |it| {
+                Update::Policies(kind, it)
+            }));
+        }
+        tokio::spawn(mirror(self, Collection::cidr_groups(), &sender, Update::CidrGroups));
+        tokio::spawn(follow_crds(self.clone(), sender.clone()));
         tokio::spawn(mirror(self, Collection::service_ranges(), &sender, Update::ServiceRanges));
         receiver
     }
@@ -58,13 +65,36 @@ impl Api {
 }
 
 /// For a receiver that keeps a copy and acts on it, so that an error in the copy must not last.
-fn mirror<T, U>(
+fn mirror<T, U, W: Fn(Change<T>) -> U + Send + Sync + 'static>(
     api: &Api,
     collection: Collection<T>,
     out: &mpsc::Sender<U>,
-    wrap: fn(Change<T>) -> U,
-) -> impl Future<Output = ()> + use<T, U> {
+    wrap: W,
+) -> impl Future<Output = ()> + use<T, U, W> {
     follow(api.clone(), Collection { resyncs: true, ..collection }, out.clone(), wrap)
+}
+
+/// Tells the followers of custom resources when to ask again. It ends with `out`.
+async fn follow_crds(api: Api, out: mpsc::Sender<Update>) {
+    let (sender, mut changes) = mpsc::channel::<Change<()>>(QUEUE);
+    let store = async {
+        while let Some(change) = changes.recv().await {
+            api.crds.send_modify(|all| {
+                for (name, exists) in change.into_edits(all.iter()) {
+                    if exists.is_some() {
+                        all.insert(name)
+                    } else {
+                        all.remove(&name)
+                    };
+                }
+            });
+        }
+    };
+    tokio::select! {
+        () = follow(api.clone(), Collection::crds(), sender, |change| change) => {}
+        () = store => {}
+        () = out.closed() => {}
+    }
 }
 
 /// One watch serves both roles. The controller manager's labels differ by distribution, so no selector finds it.

@@ -65,7 +65,7 @@ async fn an_agent_writes_its_own_fields_and_no_others() {
             run(kubectl.env("KUBECONFIG", &server.kubeconfig)).unwrap()
         };
         let uid = kubectl("get", &["-o", "jsonpath={.metadata.uid}"]).into();
-        let about = Subject { kind, name: name.clone(), uid };
+        let about = Subject { api_version: "v1", kind, name: name.clone(), uid };
         api.warn("a", &about, &Problem::new(Reason::MapFull, "it broke", "mend it")).await.unwrap();
         assert!(kubectl("describe", &[]).contains("it broke. Fix: mend it."), "{kind}");
     }

@@ -39,6 +39,19 @@ impl Maps {
         self.conntrack_tables().into_iter().try_for_each(|table| table.retain(is_kept))
     }
 
+    /// Each connection that a local pod has opened, as the index of its veth and the server's address.
+    pub fn servers_of_pods(&self) -> io::Result<HashSet<(u32, IpAddr)>> {
+        let mut pairs = HashSet::new();
+        for table in self.conntrack_tables() {
+            table.scan(|key, entry| {
+                pairs.extend((!entry.is_reply()).then_some((key.source, entry.translated.destination)))
+            })?;
+        }
+        let of_pod =
+            |(client, server): (address, address)| Some((self.pods.get(&client)?.ifindex, server.into()));
+        Ok(pairs.into_iter().filter_map(of_pod).collect())
+    }
+
     /// Whether established connections fill over 90% of their pool, which no single client can do.
     pub fn conntrack_is_crowded(&self) -> bool {
         let held = self.accounts.get(&0).unwrap_or_default().connections.cast_signed();

@@ -35,6 +35,7 @@ const DIRECTIONS: [TcAttachType; 2] = [TcAttachType::Ingress, TcAttachType::Egre
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Pod,
+    DnsProxy,
     Tunnel,
     WireGuard,
     Uplink,
@@ -65,6 +66,7 @@ impl Role {
     fn programs(self) -> [Option<&'static str>; 2] {
         match self {
             Self::Pod => [Some("from_pod"), Some("to_pod")],
+            Self::DnsProxy => [Some("from_dns_proxy"), None],
             Self::Tunnel => [Some("from_tunnel"), Some("to_tunnel")],
             Self::WireGuard => [Some("from_wireguard"), Some("to_wireguard")],
             Self::Uplink => [Some("from_uplink"), Some("to_uplink")],
@@ -106,7 +108,10 @@ impl Hooks {
             self.programs.ensure(program)?;
             // A new tcx link waits out an RCU grace period, which would be most of a CNI ADD. Its advantage,
             // a place before other programs, is worth nothing on a device that is ours alone.
-            if role == Role::Pod && self.has_tcx && self.ensure_filter(name, direction, program).is_ok() {
+            if matches!(role, Role::Pod | Role::DnsProxy)
+                && self.has_tcx
+                && self.ensure_filter(name, direction, program).is_ok()
+            {
                 continue;
             }
             let attached = match (self.has_tcx, direction) {

@@ -18,6 +18,10 @@ use crate::layout::*;
 const MAX_POD_ADDRESSES: u32 = 1 << 20;
 /// An entry that is evicted comes back with the client's next packet.
 const MAX_LAST_HOPS: u32 = 4096;
+/// Each pod has a limit of its own, so this is only a backstop.
+const MAX_DNS_ENTRIES: u32 = 1 << 23;
+/// An entry that is evicted comes back with the pod's next query.
+const MAX_DNS_FILTERS: u32 = 4096;
 const MAX_PROBES: u32 = 8192;
 const MAX_BFD_SESSIONS: u32 = 256;
 /// More than the usual range of NodePorts has.
@@ -59,7 +63,7 @@ impl Pin {
             Self::new::<pod>("pods", 1, capacities.pods),
             Self::new::<u8>("pod_namespaces", 1, capacities.pods),
             Self::new::<range>("ranges", 2, capacities.ranges),
-            Self::new::<gateway>("gateways", 1, capacities.ranges.div_ceil(2)),
+            Self::new::<u8>("gateways", 2, capacities.ranges.div_ceil(2)),
             Self::new::<frontend>("frontends", 1, capacities.frontends),
             Self::new::<backend>("backends", 1, capacities.backends),
             Self::new::<u8>("members", 1, capacities.members()),
@@ -69,11 +73,14 @@ impl Pin {
             Self::new::<bfd_session>("bfd_sessions", 1, MAX_BFD_SESSIONS),
             Self::new::<HealthResponse>("health_checks", 1, MAX_HEALTH_CHECKS),
             Self::new::<u32>("in_sync_until", 1, 1),
-            Self::new::<policy_state>("policy_state", 1, 1),
+            Self::new::<policy_state>("policy_state", 2, 1),
             // Their numbers refer to each other, so these three must get new pins together.
-            Self::new::<subject>("policy_subjects", 1, both_banks),
-            Self::new::<u32>("policy_identities", 1, both_banks),
-            Self::new::<u8>("policy_grants", 1, both_banks).declared_as("policy_allowed"),
+            Self::new::<subject>("policy_subjects", 2, both_banks),
+            Self::new::<u32>("policy_identities", 2, both_banks),
+            Self::new::<verdict>("policy_grants", 2, both_banks).declared_as("policy_verdicts"),
+            Self::new::<u32>("dns_grants", 1, MAX_DNS_ENTRIES),
+            Self::new::<dns_record>("dns_records", 1, MAX_DNS_ENTRIES),
+            Self::new::<u64>("dns_filters", 1, MAX_DNS_FILTERS),
             Self::new::<u64>("holders", 1, MAX_POD_ADDRESSES).declared_as("address_owners"),
             Self::new::<u32>("probes", 1, MAX_PROBES),
             Self::new::<u32>("busy_peers", 1, capacities.ranges.div_ceil(8)),
@@ -138,7 +145,7 @@ pub struct Maps {
     pub pods: Table<address, pod>,
     pub pod_namespaces: Table<u64, u8>,
     pub ranges: Table<range_key, range>,
-    pub gateways: Table<address, gateway>,
+    pub gateways: Table<address, u8>,
     pub address_owners: Table<range_key, u64>,
     pub probes: Table<u32, u32>,
     pub announcements: Table<announcement_key, announcement>,

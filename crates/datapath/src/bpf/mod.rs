@@ -2,6 +2,7 @@
 
 mod address_owners;
 mod conntrack;
+mod dns;
 mod events;
 mod handover;
 mod hooks;
@@ -16,12 +17,13 @@ mod services;
 mod sys;
 mod table;
 
+pub use dns::DnsMaps;
 pub use events::Events;
 pub use hooks::{Hooks, Role, detach_all};
 pub use maps::{Maps, Usage};
-pub use mounts::{PIN_ROOT, ensure_bpffs};
+pub use mounts::{PIN_ROOT, cgroup_root, ensure_bpffs};
 pub use node::NodeFacts;
-pub use policy::PolicyMaps;
+pub use policy::{PolicyMaps, PolicyOptions};
 pub use programs::Programs;
 pub use services::{ServiceMaps, read_frontends};
 pub use table::{WriteError, window};

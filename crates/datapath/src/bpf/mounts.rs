@@ -23,7 +23,7 @@ pub fn ensure_bpffs() -> anyhow::Result<()> {
 }
 
 /// The root of the cgroup v2 hierarchy, on a unified or a hybrid host.
-pub(super) fn cgroup_root() -> Option<&'static Path> {
+pub fn cgroup_root() -> Option<&'static Path> {
     ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
         .into_iter()
         .find(|path| is_mounted(path, CGROUP2_SUPER_MAGIC))

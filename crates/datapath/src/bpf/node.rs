@@ -7,15 +7,12 @@ use std::time::Duration;
 use bootlace_model::endpoints::{PodLink, Rate};
 use bootlace_model::net::Family;
 use bootlace_model::network::{Path, Plan, Range, RangeKind, SourceNat, Tunnels};
-use bootlace_model::objects::MAX_POLICY_ADDRESSES;
 use bootlace_model::settings::Settings;
 use ipnet::IpNet;
 
 use super::maps::Maps;
 use super::table::WriteError;
 use crate::layout::*;
-
-const _: () = assert!(MAX_POLICY_ADDRESSES == MAX_NODE_ADDRESSES as usize);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeFacts {
@@ -78,7 +75,7 @@ impl Maps {
 
     /// Also removes what the plan lacks.
     pub fn set_ranges(&self, plan: &Plan) -> Result<(), WriteError> {
-        let gateways = plan.gateways.iter().map(|(ip, addresses)| ((*ip).into(), encode_gateway(addresses)));
+        let gateways = plan.gateways.keys().map(|ip| ((*ip).into(), 1));
         let ranges = plan.ranges.iter().map(|(net, range)| ((*net).into(), encode(range)));
         self.ranges.replace_all(ranges.collect()).and(self.gateways.replace_all(gateways.collect()))
     }
@@ -87,8 +84,8 @@ impl Maps {
         self.ranges.put(&net.into(), range.map(encode))
     }
 
-    pub fn set_gateway(&self, ip: IpAddr, node_addresses: Option<&[IpAddr]>) -> Result<(), WriteError> {
-        self.gateways.put(&ip.into(), node_addresses.map(encode_gateway))
+    pub fn set_gateway(&self, ip: IpAddr, exists: bool) -> Result<(), WriteError> {
+        self.gateways.put(&ip.into(), exists.then_some(1))
     }
 
     /// A missing entry that the one around it stands in for does not count.
@@ -96,8 +93,8 @@ impl Maps {
         self.ranges.get(&net.into()) == Some(encode(range))
     }
 
-    pub fn has_gateway(&self, ip: IpAddr, node_addresses: &[IpAddr]) -> bool {
-        self.gateways.get(&ip.into()) == Some(encode_gateway(node_addresses))
+    pub fn has_gateway(&self, ip: IpAddr) -> bool {
+        self.gateways.get(&ip.into()).is_some()
     }
 
     /// The underlay addresses of the peers that native traffic has gone to since `time`.
@@ -141,11 +138,6 @@ fn entries_of(link: &PodLink) -> impl Iterator<Item = (address, pod)> {
         pad: [0; _],
     };
     link.addresses.iter().map(move |ip| ((*ip).into(), value))
-}
-
-fn encode_gateway(node_addresses: &[IpAddr]) -> gateway {
-    let slot = |position| node_addresses.get(position).copied().map(address::from).unwrap_or_default();
-    gateway { node_addresses: std::array::from_fn(slot) }
 }
 
 fn encode(range: &Range) -> range {

@@ -64,10 +64,12 @@ impl Programs {
         }
         let mut object = loader.load(object).context("the kernel refused Bootlace's BPF maps")?;
         // Verification takes time, so rarely needed programs load on demand: the other kind of tunnel, uplinks
-        // without a link header, bridges, and the cleartext checks on other devices.
+        // without a link header, bridges, the DNS proxy, and the cleartext checks on other devices.
         let other_tunnel = if settings.encryption.enabled { "_tunnel" } else { "_wireguard" };
         let is_likely = |name: &str| {
-            ![other_tunnel, "_ip_uplink", "_bridge", "_other"].iter().any(|end| name.ends_with(end))
+            ![other_tunnel, "_ip_uplink", "_bridge", "_other", "_dns_proxy"]
+                .iter()
+                .any(|end| name.ends_with(end))
         };
         for (name, program) in object.programs_mut().filter(|(name, _)| is_likely(name)) {
             verify(name, program)?;

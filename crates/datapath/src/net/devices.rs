@@ -19,7 +19,7 @@ use crate::layout::GATEWAY_MAC;
 
 pub(crate) const HOST_DEVICE_PEER: &str = "lace_idle";
 /// Linux 5.10 drops an injected packet that is larger than its device's MTU.
-const LARGEST_MTU: u32 = 65_535;
+pub(super) const LARGEST_MTU: u32 = 65_535;
 
 impl Network {
     /// Returns the device's index.

@@ -3,6 +3,7 @@
 mod clsact;
 mod decode;
 mod devices;
+mod dns_proxy;
 mod groups;
 mod notifications;
 mod pod;
@@ -13,6 +14,7 @@ pub mod sysctl;
 pub(crate) mod tun;
 
 pub(crate) use devices::HOST_DEVICE_PEER;
+pub use dns_proxy::DNS_INNER_DEVICE;
 pub use notifications::{Notification, Notifications};
 pub use pod::{PodNetns, gateway, netns_cookie};
 pub use socket::Network;

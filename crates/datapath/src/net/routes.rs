@@ -37,7 +37,7 @@ pub(super) fn address_family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-fn encode(route: &Route) -> RouteMessage {
+pub(super) fn encode(route: &Route) -> RouteMessage {
     let (destination, hop) = (route.destination.network(), route.next_hops.first());
     let gateway = hop.and_then(|hop| hop.gateway);
     let mut message = RouteMessage::default();

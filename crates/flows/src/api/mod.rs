@@ -30,7 +30,7 @@ pub mod relay {
 }
 
 pub(crate) const VERSION: &str = concat!("bootlace v", env!("CARGO_PKG_VERSION"));
-pub(crate) const SECOND: u64 = 1_000_000_000;
+pub const SECOND: u64 = 1_000_000_000;
 
 /// Nanoseconds since 1970, as all times in this crate are.
 pub fn now() -> u64 {

@@ -214,7 +214,9 @@ fn ports(flow: &Record, tally: &mut Tally) {
 
 fn to_world(flow: &Record, tally: &mut Tally) {
     let counts = match flow.drop_reason() {
-        Some(reason) => reason == DropReason::PolicyDenied || tally.has("any-drop"),
+        Some(reason) => {
+            matches!(reason, DropReason::PolicyDenied | DropReason::PolicyDeny) || tally.has("any-drop")
+        }
         None => !flow.is_reply,
     };
     let opens = || flow.transport.has_flag("SYN") && !flow.is_reply;

@@ -1,12 +1,13 @@
 //! The verdict, as `--format json` prints it.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::bail;
 use bootlace_model::net::Protocol;
 use bootlace_model::policy::path::{self, Source, Through};
-use bootlace_model::policy::verdict::{Evaluation, RuleName};
-use bootlace_model::policy::{Direction, Policies};
+use bootlace_model::policy::verdict::{Evaluation, Evaluator};
+use bootlace_model::policy::{Action, Direction, Policies, RuleName};
 use serde::Serialize;
 
 use super::trace::{Entry, Trace};
@@ -63,23 +64,36 @@ pub struct Side {
     pub reason: String,
     isolated_by: Vec<String>,
     allowed_by: Vec<Rule>,
+    /// Absent where no rule matches.
+    decided_by: Option<Rule>,
 }
 
 #[derive(Clone, PartialEq, Serialize)]
 struct Rule {
     policy: String,
-    /// Its place in the policy's list, from 0.
+    kind: String,
+    tier: String,
+    /// The policy's list of rules, and its place in that from 0.
+    list: Box<str>,
     rule: usize,
+}
+
+impl From<&Arc<RuleName>> for Rule {
+    fn from(name: &Arc<RuleName>) -> Self {
+        let (policy, kind) = (name.policy.name.to_string(), name.policy.kind.to_string());
+        Self { policy, kind, tier: format!("{:?}", name.tier), list: name.list.clone(), rule: name.index }
+    }
 }
 
 impl Answer {
     pub(super) fn new(trace: &Trace, policies: &Policies) -> anyhow::Result<Self> {
         let mut notes = trace.notes.clone();
-        let mut paths = Vec::new();
+        let (mut paths, evaluator) = (Vec::new(), Evaluator::new(policies, &trace.network));
         let (mut open, mut closed) = (Vec::new(), Vec::new());
         for entry in &trace.entries {
             let first = paths.len();
-            paths.extend(entry.paths.iter().map(|path| Path::new(trace, entry, path, policies, &mut notes)));
+            paths
+                .extend(entry.paths.iter().map(|path| Path::new(trace, entry, path, &evaluator, &mut notes)));
             let is_open = paths[first..].iter().all(|path| path.allowed);
             if is_open { &mut open } else { &mut closed }.extend(entry.node.as_deref());
         }
@@ -129,28 +143,37 @@ impl Path {
         trace: &Trace,
         entry: &Entry,
         path: &path::Path,
-        policies: &Policies,
+        evaluator: &Evaluator,
         notes: &mut Vec<String>,
     ) -> Self {
-        let (client, server, directory) = (&trace.from.party, &path.server, &trace.network.ipcache);
+        let (client, server) = (&trace.from.party, &path.server);
         let to_itself = path.is_to_itself(client).then_some("a pod may always reach itself");
         let from_its_node = matches!(path.source, Source::OwnNode { .. })
             .then_some("sockets on a pod's own node may always reach it");
 
         let mut side = |evaluation: Evaluation, direction, own: &path::Party, peer, exemption| {
-            if !evaluation.allowed && !evaluation.undecided.is_empty() {
-                let (peer, rules) = (trace.label(peer), in_words(&evaluation.undecided, direction));
+            let is_contrary = |(action, _): &&(Action, _)| (*action == Action::Allow) != evaluation.allowed;
+            let contrary =
+                Vec::from_iter(evaluation.undecided.iter().filter(is_contrary).map(|(_, rule)| rule.clone()));
+            if !contrary.is_empty() {
+                let (peer, rules) = (trace.label(peer), in_words(&contrary));
+                let verb = if evaluation.allowed { "decide" } else { "allow" };
                 notes.push(format!(
-                    "{peer} has no address yet; {rules} would allow it from within an ipBlock"
+                    "{peer} has no address yet; {rules} would {verb} it from within an ipBlock"
                 ));
             }
             Side::new(&evaluation, direction, own.pod.is_some(), exemption)
         };
-        let mut egress =
-            side(path.egress(client, policies, directory), Direction::Egress, client, server, to_itself);
+        let mut egress = side(
+            evaluator.egress(client, path, trace.dns_name.as_deref()),
+            Direction::Egress,
+            client,
+            server,
+            to_itself,
+        );
         let exemption = to_itself.or(from_its_node);
         let mut ingress =
-            side(path.ingress(client, policies, directory), Direction::Ingress, server, client, exemption);
+            side(evaluator.ingress(client, path), Direction::Ingress, server, client, exemption);
 
         if let Source::OutOfRange(address) = path.source {
             ingress.reason = format!("the Service's loadBalancerSourceRanges do not hold {address}");
@@ -215,21 +238,40 @@ impl SeenAs {
 impl Side {
     fn new(evaluation: &Evaluation, direction: Direction, is_pod: bool, exemption: Option<&str>) -> Self {
         let isolated_by: Vec<_> = evaluation.isolated_by.iter().map(ToString::to_string).collect();
-        let end = if direction == Direction::Egress { "the client" } else { "the server" };
+        let Evaluation { allowed, may_not_look_up, decided_by, allowed_by, .. } = evaluation;
+        let (end, allowed) = (end_of(direction), *allowed && !may_not_look_up);
         let reason = match exemption {
-            _ if !is_pod => format!("{end} is no pod"),
-            _ if isolated_by.is_empty() => format!("no policy isolates {end}"),
+            _ if !is_pod && !evaluation.is_selected => format!("{end} is no pod"),
+            _ if isolated_by.is_empty() && decided_by.is_none() && !may_not_look_up => {
+                format!("no policy isolates {end}")
+            }
             Some(exemption) => exemption.into(),
-            None if evaluation.allowed => format!("by {}", in_words(&evaluation.allowed_by, direction)),
-            None => format!("{end} is isolated by {}, and no rule there matches", isolated_by.join(", ")),
+            None if allowed => format!("by {}", in_words(allowed_by)),
+            None => why_denied(evaluation, direction),
         };
-        let rule = |(policy, rule): &RuleName| Rule { policy: policy.to_string(), rule: *rule };
-        let allowed_by = evaluation.allowed_by.iter().map(rule).collect();
-        Self { allowed: evaluation.allowed, reason, isolated_by, allowed_by }
+        let (allowed_by, decided_by) =
+            (allowed_by.iter().map(Rule::from).collect(), decided_by.as_ref().map(Rule::from));
+        Self { allowed, reason, isolated_by, allowed_by, decided_by }
     }
 }
 
-fn in_words(rules: &[RuleName], direction: Direction) -> String {
-    let rules = rules.iter().map(|(policy, place)| format!("{policy} {direction}[{place}]"));
-    rules.collect::<Vec<_>>().join(", ")
+pub(super) fn why_denied(evaluation: &Evaluation, direction: Direction) -> String {
+    let isolated_by: Vec<_> = evaluation.isolated_by.iter().map(ToString::to_string).collect();
+    match &evaluation.decided_by {
+        _ if evaluation.allowed => "no DNS rule of the client lets it look this name up".into(),
+        Some(rule) => format!("by {rule}"),
+        None => format!(
+            "{} is isolated by {}, and no rule there matches",
+            end_of(direction),
+            isolated_by.join(", ")
+        ),
+    }
+}
+
+fn end_of(direction: Direction) -> &'static str {
+    if direction == Direction::Egress { "the client" } else { "the server" }
+}
+
+fn in_words(rules: &[Arc<RuleName>]) -> String {
+    rules.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }

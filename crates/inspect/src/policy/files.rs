@@ -4,12 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use bootlace_check::{Manifest, Unread};
+use bootlace_model::policy::Kind;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use serde_json::Value;
 
-use super::objects::{Objects, WORKLOADS, literal, placeholder, text};
+use super::objects::{Objects, WORKLOADS, enforced_kind, literal, placeholder, text};
 
-const OTHER_KINDS: [&str; 6] = ["Pod", "Namespace", "Node", "Service", "EndpointSlice", "ConfigMap"];
+const OTHER_KINDS: [&str; 7] =
+    ["CiliumCIDRGroup", "Pod", "Namespace", "Node", "Service", "EndpointSlice", "ConfigMap"];
 
 pub fn read(paths: &[PathBuf], namespace: &str) -> anyhow::Result<Objects> {
     let mut objects = Objects::default();
@@ -40,7 +42,7 @@ pub fn read(paths: &[PathBuf], namespace: &str) -> anyhow::Result<Objects> {
         }
     }
     if objects.policies.is_empty() {
-        objects.notes.push("the files hold no NetworkPolicy".into());
+        objects.notes.push("the files hold no policy".into());
     }
     Ok(objects)
 }
@@ -96,22 +98,38 @@ fn is_of_another_api(policy: &Value) -> bool {
 
 fn check_policy(policy: &Value) -> anyhow::Result<()> {
     let (version, kind) = (text(policy, "/apiVersion"), text(policy, "/kind"));
+    let enforced = enforced_kind(policy);
     ensure!(
-        !is_of_another_api(policy),
+        enforced.is_some() || !is_of_another_api(policy),
         "Bootlace does not evaluate a {kind} of {version}; name the files without it"
     );
     ensure!(
-        (version, kind) == ("networking.k8s.io/v1", "NetworkPolicy"),
+        enforced.is_some(),
         "it has apiVersion {version:?} and kind {kind:?}; a policy needs networking.k8s.io/v1 and NetworkPolicy"
     );
     ensure!(!text(policy, "/metadata/name").is_empty(), "it has no metadata.name; give it one");
-    if let Some(word) = [&policy["metadata"]["namespace"], &policy["spec"]].into_iter().find_map(placeholder)
-    {
+    let is_plain = enforced == Some(Kind::NetworkPolicy);
+    // The other kinds hold free text too, and their lowering checks every field.
+    let words = if is_plain {
+        placeholder(&policy["spec"])
+    } else {
+        ["spec", "specs"].iter().find_map(|it| template_word(&policy[it]))
+    };
+    if let Some(word) = placeholder(&policy["metadata"]["namespace"]).or(words) {
         bail!("{word:?} is no valid value; correct it, or if this is a template, render it first");
     }
     let namespace = text(policy, "/metadata/namespace");
     ensure!(namespace == namespace.to_lowercase(), "its namespace {namespace:?} must be in lower case");
-    check_fields(policy).context("it is no valid NetworkPolicy")
+    if is_plain { check_fields(policy).context("it is no valid NetworkPolicy") } else { Ok(()) }
+}
+
+fn template_word(value: &Value) -> Option<&str> {
+    match value {
+        Value::String(text) => ["${", "{{"].iter().any(|mark| text.contains(mark)).then_some(text),
+        Value::Array(items) => items.iter().find_map(template_word),
+        Value::Object(fields) => fields.values().find_map(template_word),
+        _ => None,
+    }
 }
 
 /// The API server would refuse a misspelt field. Passing over it here could turn a narrow rule into "anyone".

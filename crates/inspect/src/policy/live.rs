@@ -6,6 +6,7 @@ use anyhow::anyhow;
 use bootlace_check::Manifest;
 use bootlace_cluster::operator::ClusterArgs;
 use bootlace_model::objects::Name;
+use bootlace_model::policy::{self, Resource};
 use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
@@ -23,6 +24,9 @@ type Fetched = Result<Vec<Manifest>, Problem>;
 
 const POD: Kind = ("Pod", "v1");
 const NODE: Kind = ("Node", "v1");
+const NAMESPACE: Kind = ("Namespace", "v1");
+const SERVICE: Kind = ("Service", "v1");
+const SLICE: Kind = ("EndpointSlice", "discovery.k8s.io/v1");
 
 pub struct Cluster(Client);
 
@@ -37,7 +41,7 @@ impl Cluster {
         let targets = [&query.from, &query.to];
         let by_address = targets.iter().any(|target| matches!(target, Target::Address(_)));
         if by_address {
-            for kind in [POD, NODE, ("Service", "v1")] {
+            for kind in [POD, NODE, SERVICE] {
                 add(&mut objects, self.list(kind, None, "").await)?;
             }
         }
@@ -51,19 +55,19 @@ impl Cluster {
 
         if let Target::Address(address) = query.to {
             for (name, _) in network::services_at(&objects, address, query.port.0)? {
-                let (kind, label) = (
-                    ("EndpointSlice", "discovery.k8s.io/v1"),
-                    format!("kubernetes.io/service-name={}", name.name),
-                );
-                add(&mut objects, self.list(kind, Some(&name.namespace), &label).await)?;
+                let label = format!("kubernetes.io/service-name={}", name.name);
+                add(&mut objects, self.list(SLICE, Some(&name.namespace), &label).await)?;
             }
-        } else if let (false, Target::Named { name, kind }) = (by_address, &query.from)
-            && let (_, pod) = parties::named(&objects, name, kind.as_deref())?
-            && parties::is_host_network(&pod)
-            && pod["spec"]["nodeName"].is_string()
-        {
-            add(&mut objects, if_allowed(self.get(NODE, None, text(&pod, "/spec/nodeName")).await))?;
-            add(&mut objects, if_allowed(self.list(POD, None, AGENT_LABEL).await))?;
+        }
+        for target in targets.into_iter().filter(|_| !by_address) {
+            if let Target::Named { name, kind } = target
+                && let (_, pod) = parties::named(&objects, name, kind.as_deref())?
+                && parties::is_host_network(&pod)
+                && pod["spec"]["nodeName"].is_string()
+            {
+                add(&mut objects, if_allowed(self.get(NODE, None, text(&pod, "/spec/nodeName")).await))?;
+                add(&mut objects, if_allowed(self.list(POD, None, AGENT_LABEL).await))?;
+            }
         }
         if let Some(Name { namespace, name }) = network::settings_config_map(&objects) {
             add(&mut objects, if_allowed(self.get(("ConfigMap", "v1"), Some(&namespace), &name).await))?;
@@ -71,17 +75,66 @@ impl Cluster {
         Ok(objects)
     }
 
+    /// All that any verdict could need.
+    pub async fn everything(&self) -> anyhow::Result<Objects> {
+        let mut objects = Objects::default();
+        for kind in [POD, NODE, NAMESPACE, SERVICE, SLICE] {
+            add(&mut objects, self.list(kind, None, "").await)?;
+        }
+        self.add_policies(&mut objects, None).await.map(|()| objects)
+    }
+
+    /// Those of these namespaces or else of all, those of the whole cluster, and what they refer to.
     pub async fn add_policies(
         &self,
         objects: &mut Objects,
-        namespaces: BTreeSet<Box<str>>,
+        namespaces: Option<BTreeSet<Box<str>>>,
     ) -> anyhow::Result<()> {
-        for namespace in &namespaces {
-            add(objects, self.get(("Namespace", "v1"), None, namespace).await)?;
-            let policies = self.list(("NetworkPolicy", "networking.k8s.io/v1"), Some(namespace), "").await;
-            objects.policies.extend(policies.map_err(failure)?);
+        for namespace in namespaces.iter().flatten() {
+            add(objects, self.get(NAMESPACE, None, namespace).await)?;
+        }
+        for kind in policy::Kind::ENFORCED {
+            let scopes = namespaces.as_ref().filter(|_| kind.is_namespaced());
+            let scopes: Vec<_> = scopes.map_or(vec![None], |all| all.iter().map(|it| Some(&**it)).collect());
+            for scope in scopes {
+                match self.list_served(kind.resource(), scope).await {
+                    Err(problem)
+                        if problem.reason == Reason::Forbidden && kind != policy::Kind::NetworkPolicy =>
+                    {
+                        objects.notes.push(format!(
+                            "you may not list {kind} objects, so any that exist are not counted"
+                        ));
+                    }
+                    fetched => objects.policies.extend(fetched.map_err(failure)?),
+                }
+            }
+        }
+        let text: String = objects.policies.iter().map(|manifest| manifest.object.to_string()).collect();
+        if text.contains("cidrGroup") {
+            add(objects, self.list_served(Resource::CIDR_GROUPS, None).await)?;
+        }
+        if ["toServices", "kube-apiserver", "nodeSelector"].iter().any(|word| text.contains(word)) {
+            add(objects, self.list(SERVICE, None, "").await)?;
+            add(objects, self.list(SLICE, None, "").await)?;
         }
         Ok(())
+    }
+
+    /// In the newest version that the server has. Nothing without the CRD.
+    async fn list_served(&self, resource: Resource, namespace: Option<&str>) -> Fetched {
+        for &version in resource.api_versions {
+            let action = format!("discover {version}");
+            let served = ask(&action, async {
+                match self.0.list_api_group_resources(version).await {
+                    Err(kube::Error::Api(status)) if status.code == 404 => Ok(false),
+                    found => found.map(|it| it.resources.iter().any(|it| it.name == resource.plural)),
+                }
+            });
+            if served.await? {
+                return self.list((resource.kind, version), namespace, "").await;
+            }
+        }
+        Ok(Vec::new())
     }
 
     /// Its pods may tell enough, so a refusal counts only if they do not.
@@ -132,11 +185,11 @@ impl Cluster {
 }
 
 /// The items of a list do not name their kind.
-fn manifest((kind, _): Kind, mut object: DynamicObject) -> Manifest {
+fn manifest((kind, version): Kind, mut object: DynamicObject) -> Manifest {
     let place = format!("{kind} {}", Name::new(&object.namespace().unwrap_or_default(), &object.name_any()));
     object.metadata.managed_fields = None;
     let mut object = serde_json::to_value(object).unwrap_or_default();
-    object["kind"] = kind.into();
+    (object["kind"], object["apiVersion"]) = (kind.into(), version.into());
     Manifest { place, object, unread: None }
 }
 

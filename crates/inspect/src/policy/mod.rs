@@ -1,4 +1,4 @@
-//! `bootlace policy verdict`: may this connect, and which rule decides?
+//! `bootlace policy`: may this connect, which rule decides, and which rules would suit the traffic?
 
 mod answer;
 mod files;
@@ -6,10 +6,13 @@ mod left_out;
 mod live;
 mod network;
 mod objects;
+mod observed;
 mod parties;
 mod policies;
+mod preview;
 mod query;
 mod render;
+mod suggest;
 mod trace;
 
 use std::path::PathBuf;
@@ -18,7 +21,11 @@ use bootlace_cluster::operator::ClusterArgs;
 
 pub use self::answer::Answer;
 use self::live::Cluster;
+use self::objects::Objects;
+pub use self::observed::Observed;
+pub use self::preview::Preview;
 pub use self::query::{Query, Target};
+pub use self::suggest::{Suggestion, suggest};
 use self::trace::Trace;
 use crate::Progress;
 
@@ -26,9 +33,23 @@ pub async fn in_cluster(query: &Query, cluster: &ClusterArgs, progress: Progress
     let cluster = Cluster::connect(cluster, progress).await?;
     let mut objects = cluster.ends(query).await?;
     let mut trace = Trace::new(&objects, query)?;
-    cluster.add_policies(&mut objects, trace.namespaces()).await?;
+    cluster.add_policies(&mut objects, Some(trace.namespaces())).await?;
     let policies = policies::read(&objects, &mut trace)?;
     Answer::new(&trace, &policies)
+}
+
+/// The files are read first, so that a mistake in them shows before `observed` is waited for.
+pub async fn preview(
+    paths: &[PathBuf],
+    cluster: &ClusterArgs,
+    observed: impl Future<Output = anyhow::Result<Observed>>,
+    progress: Progress,
+) -> anyhow::Result<Preview> {
+    let change = files::read(paths, cluster.namespace.as_deref().unwrap_or("default"))?;
+    Preview::new(&Objects::default(), &change, &Observed::default())?;
+    let observed = observed.await?;
+    let objects = Cluster::connect(cluster, progress).await?.everything().await?;
+    Preview::new(&objects, &change, &observed)
 }
 
 /// Manifests that name no namespace are in `namespace`.

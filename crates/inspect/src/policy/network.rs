@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::bail;
+use bootlace_check::Manifest;
 use bootlace_cluster::convert;
 use bootlace_model::objects::{Change, Name, Service};
 use bootlace_model::policy::path::Network;
@@ -85,6 +86,21 @@ pub fn add_services(
         }
     }
     Ok(())
+}
+
+/// For rules that name Services. It comes after the paths are traced, which go by the Services at one address.
+pub fn add_all_services(objects: &Objects, network: &mut Network) {
+    let service = |(name, manifest): (&Name, &Manifest)| {
+        let mut object = manifest.object.clone();
+        // A manifest has no address yet.
+        object.get_mut("spec")?.as_object_mut()?.entry("clusterIP").or_insert("None".into());
+        Some((name.clone(), converted(&object, convert::service)?))
+    };
+    let slice = |(name, manifest): (&Name, &Manifest)| {
+        Some((name.clone(), converted(&manifest.object, convert::slice)?))
+    };
+    network.services = objects.of_kind("Service").filter_map(service).collect();
+    network.slices = objects.of_kind("EndpointSlice").filter_map(slice).collect();
 }
 
 /// The agents' settings, if their Pods or their DaemonSet are among the objects. They count as listed if their

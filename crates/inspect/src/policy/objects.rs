@@ -6,6 +6,7 @@ use anyhow::bail;
 use bootlace_check::Manifest;
 use bootlace_cluster::convert::Converted;
 use bootlace_model::objects::Name;
+use bootlace_model::policy::Kind;
 use serde_json::Value;
 
 /// The API server gives it to every namespace.
@@ -36,7 +37,7 @@ pub struct Objects {
 impl Objects {
     pub fn add(&mut self, manifest: Manifest) {
         let kind = text(&manifest.object, "/kind");
-        let is_namespaced = !matches!(kind, "Namespace" | "Node");
+        let is_namespaced = !matches!(kind, "Namespace" | "Node" | "CiliumCIDRGroup");
         let namespace = if is_namespaced { text(&manifest.object, "/metadata/namespace") } else { "" };
         let name = Name::new(namespace, text(&manifest.object, "/metadata/name"));
         self.by_kind.entry(kind.into()).or_default().entry(name).or_default().push(manifest);
@@ -85,6 +86,12 @@ pub fn conflict(kind: &str, name: &Name, one: &Manifest, other: &Manifest) -> St
 
 pub fn why_unread(manifest: &Manifest) -> Option<String> {
     Some(format!("{}: {}", manifest.place, manifest.unread.as_ref()?.cause))
+}
+
+pub fn enforced_kind(policy: &Value) -> Option<Kind> {
+    Kind::ENFORCED
+        .into_iter()
+        .find(|kind| kind.resource().is(text(policy, "/apiVersion"), text(policy, "/kind")))
 }
 
 /// Reads an object as the agent does.

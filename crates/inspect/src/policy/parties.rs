@@ -23,6 +23,14 @@ pub struct Found {
 pub fn find(objects: &Objects, network: &mut Network, target: &Target) -> anyhow::Result<Found> {
     let (name, kind) = match target {
         Target::Address(address) => return at_address(objects, network, *address),
+        Target::Domain(name) => {
+            return Ok(Found {
+                label: name.clone(),
+                party: Party::default(),
+                addresses: Vec::new(),
+                is_host_network: false,
+            });
+        }
         Target::Named { name, kind } => (name, kind.as_deref()),
     };
     let (label, pod) = named(objects, name, kind)?;
@@ -155,7 +163,8 @@ fn visible(pod: &Value) -> Option<Value> {
     let labels = pod["metadata"]["labels"].as_object().cloned().unwrap_or_default();
     let (addresses, is_host_network) = (addresses(pod), is_host_network(pod));
     let is_blank = labels.is_empty() && ports.is_empty() && addresses.is_empty() && !is_host_network;
-    (!is_blank).then(|| json!([labels, ports, addresses, is_host_network]))
+    let account = pod["spec"]["serviceAccountName"].as_str().unwrap_or("default");
+    (!is_blank).then(|| json!([labels, ports, addresses, is_host_network, account]))
 }
 
 pub fn container_ports(pod: &Value) -> impl Iterator<Item = &Value> {

@@ -5,18 +5,24 @@ use std::collections::BTreeMap;
 use anyhow::{Context, bail};
 use bootlace_check::Manifest;
 use bootlace_cluster::convert;
+use bootlace_model::ipcache::AUDIT_LABEL;
 use bootlace_model::labels::Labels;
 use bootlace_model::objects::{Change, Name};
-use bootlace_model::policy::{Namespaces, Peer, Policies, Policy};
+use bootlace_model::policy::verdict::Evaluator;
+use bootlace_model::policy::{Attribute, Peer, PodSelector, Policies, Policy, PolicyName, Subjects};
+use serde_json::Value;
 
 use super::left_out::{could_select_node, could_select_pod};
-use super::objects::{NAME_LABEL, Objects, conflict, converted, placeholder, text, why_unread};
+use super::network;
+use super::objects::{
+    NAME_LABEL, Objects, conflict, converted, enforced_kind, placeholder, text, why_unread,
+};
 use super::trace::Trace;
 use crate::text::some_of;
 
 /// Also gives the trace its namespaces' labels.
 pub fn read(objects: &Objects, trace: &mut Trace) -> anyhow::Result<Policies> {
-    let (mut deciding, mut left_out) = (BTreeMap::<Name, Vec<_>>::new(), Vec::new());
+    let (mut deciding, mut left_out) = (BTreeMap::<PolicyName, Vec<_>>::new(), Vec::new());
     for manifest in &objects.policies {
         match evaluable(manifest) {
             Ok((name, policy)) => deciding.entry(name).or_default().push((manifest, policy)),
@@ -32,53 +38,93 @@ pub fn read(objects: &Objects, trace: &mut Trace) -> anyhow::Result<Policies> {
         trace.notes.push(format!("these are not evaluated, and select neither end: {}", some_of(&left_out)));
     }
 
-    let mut policies = Policies::default();
+    let doubt = add_namespaces(objects, trace);
+    let (mut policies, mut notes) = (Policies::default(), Vec::new());
     for (name, versions) in deciding {
-        let isolates = |policy: &Policy| {
-            trace.subjects().any(|(resident, direction)| {
-                resident.name.namespace == name.namespace
-                    && policy.rules(direction).is_some()
-                    && policy.pods.matches(&resident.pod.profile.labels)
-            })
+        let is_relevant = |(_, policy): &&(_, Policy)| {
+            selects_an_end(&name, policy, trace)
+                || (doubt.is_some() && has_subjects_by_namespace_label(policy))
         };
-        let Some((manifest, policy)) = versions.iter().find(|(_, policy)| isolates(policy)) else { continue };
+        let Some((manifest, policy)) = versions.iter().find(is_relevant) else { continue };
         if let Some((other, _)) = versions.iter().find(|(_, other)| other != policy) {
-            bail!("{}", conflict("NetworkPolicy", &name, manifest, other));
+            bail!("{}", conflict(&name.kind.to_string(), &name.name, manifest, other));
         }
-        policies.apply(Change::Applied(name, policy.clone()));
+        if let Some(doubt) = doubt.as_ref().filter(|_| needs_namespace_labels(policy)) {
+            bail!("{doubt:#}");
+        }
+        notes.extend(
+            policy.unsupported.iter().map(|part| format!("{name}: {part}; that part allows nothing")),
+        );
+        policies.apply(name.kind, Change::Applied(name.name, policy.clone()));
     }
-
-    let labels_decide = selects_namespaces_by_label(&policies, trace);
-    for namespace in trace.namespaces() {
-        let name = Name::new("", &namespace);
-        let labels = match namespace_labels(objects, &name) {
-            Err(doubt) if labels_decide => return Err(doubt),
-            Ok(Some(labels)) => labels,
-            Ok(None) => {
-                trace
-                    .notes
-                    .push(format!("namespace {name} has no manifest, so it has only the label {NAME_LABEL}"));
-                Labels::default()
-            }
-            Err(_) => Labels::default(),
-        };
-        let labels = labels.iter().chain([(NAME_LABEL, &*namespace)]).collect();
-        trace.network.ipcache.apply_namespace(Change::Applied(name, labels));
-    }
+    trace.notes.extend(notes);
+    cidr_groups(objects, &mut policies)?;
+    network::add_all_services(objects, &mut trace.network);
     Ok(policies)
 }
 
-fn evaluable(manifest: &Manifest) -> Result<(Name, Policy), String> {
+/// Returns why the labels of one of them are in doubt.
+fn add_namespaces(objects: &Objects, trace: &mut Trace) -> Option<anyhow::Error> {
+    let mut doubt = None;
+    for namespace in trace.namespaces() {
+        let name = Name::new("", &namespace);
+        let labels = namespace_labels(objects, &name).unwrap_or_else(|error| {
+            doubt.get_or_insert(error);
+            Some(Labels::default())
+        });
+        let labels = labels.unwrap_or_else(|| {
+            trace
+                .notes
+                .push(format!("namespace {name} has no manifest, so it has only the label {NAME_LABEL}"));
+            Labels::default()
+        });
+        if labels.iter().any(|label| label == (AUDIT_LABEL, "true")) {
+            trace.notes.push(format!(
+                "namespace {name} is in audit mode, so only the Admin tier stops its pods' traffic"
+            ));
+        }
+        let labels = labels.iter().chain([(NAME_LABEL, &*namespace)]).collect();
+        trace.network.ipcache.apply_namespace(Change::Applied(name, labels));
+    }
+    doubt
+}
+
+pub fn cidr_groups(objects: &Objects, policies: &mut Policies) -> anyhow::Result<()> {
+    for (name, _) in objects.of_kind("CiliumCIDRGroup") {
+        if let Some((_, group)) =
+            objects.agreed("CiliumCIDRGroup", name, |it| converted(it, convert::cidr_group))?
+        {
+            policies.apply_cidr_group(Change::Applied(name.clone(), group));
+        }
+    }
+    Ok(())
+}
+
+/// As the agent has it, flaws and all.
+pub fn lowered(object: &Value) -> Option<(PolicyName, Policy)> {
+    let kind = enforced_kind(object)?;
+    let namespace = if kind.is_namespaced() { text(object, "/metadata/namespace") } else { "" };
+    let name = PolicyName { name: Name::new(namespace, text(object, "/metadata/name")), kind };
+    Some((name, Policy { uid: Box::default(), ..converted(object, convert::policy(kind))? }))
+}
+
+pub fn evaluable(manifest: &Manifest) -> Result<(PolicyName, Policy), String> {
     if let Some(cause) = why_unread(manifest) {
         return Err(cause);
     }
     let Manifest { place, object, .. } = manifest;
-    let policy = converted(object, convert::policy).ok_or(format!("{place}: it cannot be read"))?;
-    if let Some(flaw) = policy.flaws.first() {
-        return Err(format!("{place}: {flaw}; correct it"));
+    let (name, policy) = lowered(object).ok_or(format!("{place}: it cannot be read"))?;
+    match policy.flaws.first() {
+        Some(flaw) => Err(format!("{place}: {flaw}; correct it")),
+        None => Ok((name, policy)),
     }
-    let name = Name::new(text(object, "/metadata/namespace"), text(object, "/metadata/name"));
-    Ok((name, Policy { uid: Box::default(), ..policy }))
+}
+
+fn selects_an_end(name: &PolicyName, policy: &Policy, trace: &Trace) -> bool {
+    let mut alone = Policies::default();
+    alone.apply(name.kind, Change::Applied(name.name.clone(), policy.clone()));
+    let evaluator = Evaluator::new(&alone, &trace.network);
+    trace.ends().any(|(party, direction)| evaluator.selecting(party, direction).next().is_some())
 }
 
 fn could_select(policy: &Manifest, trace: &Trace) -> Option<String> {
@@ -93,18 +139,24 @@ fn could_select(policy: &Manifest, trace: &Trace) -> Option<String> {
     end.map(|(party, _)| trace.label(party))
 }
 
-fn selects_namespaces_by_label(policies: &Policies, trace: &Trace) -> bool {
-    let needs_labels = |peer: &Peer| match peer {
-        Peer::Pods { namespaces: Namespaces::Selected(selector), .. } => {
-            selector.0.iter().any(|requirement| &*requirement.key != NAME_LABEL)
-        }
-        _ => false,
-    };
-    trace.subjects().any(|(resident, direction)| {
-        let isolating = policies.isolating(&resident.pod.profile, direction);
-        let rules = isolating.filter_map(|(_, policy)| policy.rules(direction)).flatten();
-        rules.filter_map(|rule| rule.peers.as_deref()).flatten().any(needs_labels)
-    })
+fn goes_by_namespace_label(pods: &PodSelector) -> bool {
+    pods.0
+        .iter()
+        .any(|(attribute, _)| matches!(attribute, Attribute::NamespaceLabel(key) if **key != *NAME_LABEL))
+}
+
+fn has_subjects_by_namespace_label(policy: &Policy) -> bool {
+    policy
+        .specs
+        .iter()
+        .any(|spec| matches!(&spec.subjects, Subjects::Pods(pods) if goes_by_namespace_label(pods)))
+}
+
+fn needs_namespace_labels(policy: &Policy) -> bool {
+    let rules = policy.specs.iter().flat_map(|spec| &spec.rules);
+    let mut peers = rules.filter_map(|rule| rule.peers.as_deref()).flatten();
+    has_subjects_by_namespace_label(policy)
+        || peers.any(|it| matches!(it, Peer::Pods(pods) if goes_by_namespace_label(pods)))
 }
 
 fn namespace_labels(objects: &Objects, name: &Name) -> anyhow::Result<Option<Labels>> {

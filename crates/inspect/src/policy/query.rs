@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use bootlace_model::dns_patterns::canonical;
 use bootlace_model::net::Protocol;
 use bootlace_model::objects::Name;
 
@@ -19,6 +20,8 @@ pub struct Query {
 #[derive(Clone)]
 pub enum Target {
     Address(IpAddr),
+    /// A DNS name outside the cluster.
+    Domain(String),
     /// `kind` tells workloads of one name apart.
     Named {
         name: Name,
@@ -44,7 +47,11 @@ impl FromStr for Target {
                     kind: kind.first().map(|kind| (*kind).into()),
                 })
             }
-            _ => Err("write NAMESPACE/NAME or an IP address"),
+            (_, [name]) if name.split('.').any(|label| label == "svc") => {
+                Err("policy goes by the pods behind a Service; give one of those, or the Service's address")
+            }
+            (_, [name]) if name.contains('.') && is_name(name) => Ok(Self::Domain(canonical(name))),
+            _ => Err("write NAMESPACE/NAME or an IP address, or for a server a DNS name"),
         }
     }
 }

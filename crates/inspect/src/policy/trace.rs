@@ -14,13 +14,15 @@ use bootlace_model::settings::Current;
 use super::network;
 use super::objects::Objects;
 use super::parties::{self, Found};
-use super::query::Query;
+use super::query::{Query, Target};
 
 pub struct Trace {
     pub network: Network,
     pub from: Found,
     pub to: Found,
     pub port: (u16, Protocol),
+    /// That by which the client has looked the server up.
+    pub dns_name: Option<String>,
     /// Several if an outsider dials an address that any node serves, and `--via` does not say which does.
     pub entries: Vec<Entry>,
     pub notes: Vec<String>,
@@ -34,12 +36,24 @@ pub struct Entry {
 
 impl Trace {
     pub fn new(objects: &Objects, query: &Query) -> anyhow::Result<Self> {
+        ensure!(
+            !matches!(query.from, Target::Domain(_)),
+            "a client has no DNS name; write NAMESPACE/NAME or an IP address"
+        );
+        let dns_name = if let Target::Domain(name) = &query.to { Some(name.clone()) } else { None };
         let mut network = network::read(objects);
         let mut from = parties::find(objects, &mut network, &query.from)?;
         let mut to = parties::find(objects, &mut network, &query.to)?;
         [from.party.address, to.party.address] = addresses(&from, &to)?;
-        let mut trace =
-            Self { network, from, to, port: query.port, entries: Vec::new(), notes: objects.notes.clone() };
+        let mut trace = Self {
+            network,
+            from,
+            to,
+            port: query.port,
+            dns_name,
+            entries: Vec::new(),
+            notes: objects.notes.clone(),
+        };
 
         if let Some(address) = trace.to.party.address.filter(|_| trace.to.party.pod.is_none()) {
             network::add_services(objects, &mut trace.network, address, query.port.0)?;
@@ -141,8 +155,9 @@ impl Trace {
 
     fn check_servers(&self, objects: &Objects) -> anyhow::Result<()> {
         ensure!(
-            self.subjects().next().is_some() || self.paths().any(|path| path.through.is_some()),
-            "neither {} nor {} is a pod with a network of its own, and policies apply to nothing else",
+            self.ends().any(|(party, _)| !party.is_outsider())
+                || self.paths().any(|path| path.through.is_some()),
+            "neither {} nor {} is a pod or a node, and policies apply to nothing else",
             self.from.label,
             self.to.label
         );

@@ -8,6 +8,8 @@ pub const DEVICE_PREFIX: &str = "lace";
 /// Holds the node's gateway IPs, and receives the packets that the programs hand to the stack.
 /// It is a veth because every kernel that runs pods has those; not all have dummy devices.
 pub const HOST_DEVICE: &str = "lace_host";
+/// Leads to the DNS proxy's namespace, while a pod of this node has rules by name.
+pub const DNS_DEVICE: &str = "lace_dns";
 pub const VXLAN_DEVICE: &str = "lace_vxlan";
 /// Replaces [`VXLAN_DEVICE`] when encryption is on, or stands beside it while only peers have it on.
 pub const WIREGUARD_DEVICE: &str = "lace_wg";

@@ -7,7 +7,7 @@ mod route;
 mod underlay;
 
 pub use device::{
-    Address, DEVICE_PREFIX, Device, DeviceKind, HOST_DEVICE, Mac, VXLAN_DEVICE, WIREGUARD_DEVICE,
+    Address, DEVICE_PREFIX, DNS_DEVICE, Device, DeviceKind, HOST_DEVICE, Mac, VXLAN_DEVICE, WIREGUARD_DEVICE,
     pod_device_name,
 };
 pub use fib::Ambiguous;

@@ -21,8 +21,8 @@ use crate::versioned::{Changes, Table, Versioned};
 pub struct Plan {
     pub peers: Table<Name, Peer>,
     pub ranges: Table<IpNet, Range>,
-    /// Each peer's gateway IPs, with the addresses by which policy admits its sockets.
-    pub gateways: Table<IpAddr, Vec<IpAddr>>,
+    /// The peers' gateway IPs.
+    pub gateways: Table<IpAddr, ()>,
     pub routes: Table<IpNet, PlannedRoute>,
     pub pod_mtu: Versioned<u32>,
     pub uses_wireguard: Versioned<bool>,
@@ -172,13 +172,13 @@ impl Plan {
             owners: &self.owners,
             was_routed: &|range| was_routed(&self.routes, facts.host, range),
         };
-        let plan = |range: &IpNet| (planner.entry(*range), planner.gateway(gateway_ip(range)));
+        let plan = |range: &IpNet| (planner.entry(*range), planner.is_a_peers_gateway(gateway_ip(range)));
         let planned: Vec<_> = ranges.iter().map(plan).collect();
-        for (key, (Entry { range, route, problem }, gateway)) in ranges.iter().zip(planned) {
+        for (key, (Entry { range, route, problem }, is_gateway)) in ranges.iter().zip(planned) {
             self.ranges.set(*key, range);
             self.routes.set(*key, route);
             self.range_problems.set(*key, problem);
-            self.gateways.set(gateway_ip(key), gateway);
+            self.gateways.set(gateway_ip(key), is_gateway.then_some(()));
         }
     }
 }

@@ -12,7 +12,7 @@ use super::overlap;
 use super::peer::{Path, Peer};
 use super::protected::Protected;
 use crate::host::{HOST_DEVICE, Host, NextHop, Route, VXLAN_DEVICE, WIREGUARD_DEVICE};
-use crate::net::{self, Family, gateway_ip};
+use crate::net::{self, gateway_ip};
 use crate::objects::{Name, Node};
 use crate::report::Problem;
 
@@ -210,12 +210,9 @@ impl RangePlanner<'_> {
         }
     }
 
-    /// The addresses by which policy admits a peer's own sockets, if `address` is its gateway IP.
-    pub fn gateway(&self, address: IpAddr) -> Option<Vec<IpAddr>> {
-        let (cidr, owner) = self.owner_around(address.into())?;
-        let node =
-            self.facts.nodes.get(owner).filter(|_| owner != self.facts.me && gateway_ip(&cidr) == address)?;
-        Some(node.policy_addresses(Family::of(address)))
+    pub fn is_a_peers_gateway(&self, address: IpAddr) -> bool {
+        let owner = self.owner_around(address.into());
+        owner.is_some_and(|(cidr, owner)| owner != self.facts.me && gateway_ip(&cidr) == address)
     }
 
     fn overlay(&self, range: IpNet) -> Option<(RangeKind, Option<PlannedRoute>)> {

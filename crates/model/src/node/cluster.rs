@@ -1,16 +1,17 @@
 //! What the watches have said so far.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use ipnet::IpNet;
 
 use crate::ipcache::IpCache;
 use crate::nodes::Nodes;
-use crate::objects::{Change, KubeletStatus, Name, Node, Update};
-use crate::policy::Policies;
-use crate::services::ServiceTable;
+use crate::objects::{Change, EndpointSlice, KubeletStatus, Name, Node, Update};
+use crate::policy::{Kind, Policies, Resource};
+use crate::services::{ServiceTable, is_kubernetes_service};
 use crate::settings::Settings;
-use crate::versioned::{Table, Version};
+use crate::versioned::{Table, Version, Versioned};
 
 const SETTINGS: &str = "settings";
 const NODES: &str = "Nodes";
@@ -19,7 +20,6 @@ const SERVICES: &str = "Services";
 const SLICES: &str = "EndpointSlices";
 const PODS: &str = "Pods";
 const NAMESPACES: &str = "Namespaces";
-const POLICIES: &str = "NetworkPolicies";
 
 pub struct Cluster {
     pub me: Name,
@@ -27,6 +27,8 @@ pub struct Cluster {
     pub ipcache: IpCache,
     pub policies: Policies,
     pub services: ServiceTable,
+    /// All that this run has seen. A server that stops leaves its EndpointSlice, and must be able to return.
+    pub(super) api_servers: Versioned<BTreeSet<SocketAddr>>,
     service_cidrs: Table<Name, Vec<IpNet>>,
     controller_managers: Table<Name, Vec<IpNet>>,
     kubeadm_config: Table<Name, Vec<IpNet>>,
@@ -34,6 +36,7 @@ pub struct Cluster {
     unlisted: Vec<&'static str>,
     lists: Version,
     workloads: Version,
+    backends: Version,
 }
 
 impl Cluster {
@@ -47,9 +50,15 @@ impl Cluster {
             service_cidrs: Table::default(),
             controller_managers: Table::default(),
             kubeadm_config: Table::default(),
-            unlisted: vec![SETTINGS, NODES, SERVICE_CIDRS, SERVICES, SLICES, PODS, NAMESPACES, POLICIES],
+            unlisted: [SETTINGS, NODES, SERVICE_CIDRS, SERVICES, SLICES, PODS, NAMESPACES]
+                .into_iter()
+                .chain(Kind::ENFORCED.map(plural))
+                .chain([Resource::CIDR_GROUPS.plural])
+                .collect(),
             lists: Version::default(),
             workloads: Version::default(),
+            backends: Version::default(),
+            api_servers: Versioned::default(),
         }
     }
 
@@ -78,6 +87,11 @@ impl Cluster {
         self.workloads
     }
 
+    /// Covers Services and their slices.
+    pub(super) fn services_version(&self) -> Version {
+        self.backends
+    }
+
     pub(super) fn ranges_version(&self) -> Version {
         self.service_cidrs.version() + self.controller_managers.version() + self.kubeadm_config.version()
     }
@@ -100,16 +114,26 @@ impl Cluster {
     }
 
     pub(super) fn apply(&mut self, update: Update) {
-        if matches!(update, Update::Pods(_) | Update::Namespaces(_) | Update::Policies(_)) {
-            self.workloads.bump();
+        match update {
+            Update::Pods(_) | Update::Namespaces(_) | Update::Policies(..) | Update::CidrGroups(_) => {
+                self.workloads.bump()
+            }
+            Update::Services(_) | Update::Slices(_) => self.backends.bump(),
+            _ => {}
         }
         match update {
             Update::Nodes(change) => self.noting(NODES, &change).apply_nodes(change),
             Update::Pods(change) => self.noting(PODS, &change).ipcache.apply_pod(change),
             Update::Namespaces(change) => self.noting(NAMESPACES, &change).ipcache.apply_namespace(change),
-            Update::Policies(change) => self.noting(POLICIES, &change).policies.apply(change),
+            Update::Policies(kind, change) if Kind::FOREIGN.contains(&kind) => {
+                self.policies.apply(kind, change)
+            }
+            Update::Policies(kind, change) => self.noting(plural(kind), &change).policies.apply(kind, change),
+            Update::CidrGroups(change) => {
+                self.noting(Resource::CIDR_GROUPS.plural, &change).policies.apply_cidr_group(change)
+            }
             Update::Services(change) => self.noting(SERVICES, &change).services.apply_service(change),
-            Update::Slices(change) => self.noting(SLICES, &change).services.apply_slice(change),
+            Update::Slices(change) => self.noting(SLICES, &change).apply_slices(change),
             Update::ServiceRanges(change) => {
                 store(&mut self.noting(SERVICE_CIDRS, &change).service_cidrs, change)
             }
@@ -134,6 +158,13 @@ impl Cluster {
         }
     }
 
+    fn apply_slices(&mut self, change: Change<EndpointSlice>) {
+        let of_api = change.objects().filter(|slice| is_kubernetes_service(&slice.service));
+        let servers: BTreeSet<_> = of_api.flat_map(EndpointSlice::sockets).collect();
+        self.api_servers.set(&*self.api_servers | &servers);
+        self.services.apply_slice(change);
+    }
+
     fn noting<T>(&mut self, kind: &str, change: &Change<T>) -> &mut Self {
         if matches!(change, Change::Listed(_)) {
             self.mark_listed(kind);
@@ -145,6 +176,10 @@ impl Cluster {
         self.unlisted.retain(|other| *other != kind);
         self.lists.bump();
     }
+}
+
+fn plural(kind: Kind) -> &'static str {
+    kind.resource().plural
 }
 
 fn store<T: PartialEq>(table: &mut Table<Name, T>, change: Change<T>) {

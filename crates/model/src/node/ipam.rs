@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
+use super::cluster::Cluster;
 use super::state::NodeState;
 use crate::network::RangeKind;
 use crate::objects::Name;
 use crate::pod_ipam::Shortage;
-use crate::policy::LocalEndpoint;
 use crate::reason::Reason;
 use crate::report::{Problem, Stage};
 
@@ -35,11 +35,11 @@ impl NodeState {
     /// Returns an address from each pod CIDR.
     pub fn admit(&self, pod: &Name, uid: Option<&str>, now: Duration) -> Result<Vec<IpAddr>, NotAdmitted> {
         self.require_datapath()?;
-        // Where its namespace has no policy, a pod's labels decide nothing, so it need not wait for the API server.
-        let has_policies = self.cluster.policies.of_namespace(&pod.namespace).next().is_some();
-        if has_policies
-            && (LocalEndpoint { name: pod, uid, addresses: &[] }).profile(&self.cluster.ipcache).is_none()
-        {
+        // Where no policy could select a pod, its labels decide nothing, so it need not wait for the API server.
+        let Cluster { policies, ipcache, .. } = &self.cluster;
+        let is_known =
+            ipcache.profile(pod, uid).is_some() && ipcache.namespace_labels(&pod.namespace).is_some();
+        if policies.may_select_pods_of(&pod.namespace) && !is_known {
             return Err(NotAdmitted::Yet(format!(
                 "Bootlace has not heard of pod {:?} from the API server yet, and NetworkPolicies go by its labels",
                 pod.to_string()

@@ -68,7 +68,7 @@ pub fn subject_of(owner: &Owner, table: &ServiceTable, endpoints: &Endpoints) ->
         Some(veth) => endpoints.on_device(veth).and_then(|endpoint| endpoint.pod_uid.as_deref()),
         None => table.service(&owner.name).map(|service| &*service.uid),
     };
-    Subject { kind: owner.kind(), name: owner.name.clone(), uid: uid.unwrap_or_default().into() }
+    Subject::core(owner.kind(), &owner.name, uid.unwrap_or_default())
 }
 
 pub fn malformed(subject: Subject, flaw: &str) -> (Subject, Problem) {
@@ -88,8 +88,9 @@ fn review(table: &ServiceTable, endpoints: &Endpoints) -> Vec<(Subject, Problem)
         )
     });
     let of_owners = cuts.chain(table.refusals(MAX_REPORTED));
-    let flaws = table.flaws().take(MAX_REPORTED).map(|(name, service, flaw)| {
-        malformed(Subject { kind: "Service", name: name.clone(), uid: service.uid.clone() }, flaw)
-    });
+    let flaws = table
+        .flaws()
+        .take(MAX_REPORTED)
+        .map(|(name, service, flaw)| malformed(Subject::core("Service", name, &service.uid), flaw));
     of_owners.map(|(owner, problem)| (subject_of(owner, table, endpoints), problem)).chain(flaws).collect()
 }

@@ -1,7 +1,7 @@
 //! The node's inputs and plans, and the order in which the plans run.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::cluster::Cluster;
 use super::conditions::Conditions;
 use super::event::{Action, Event};
 use super::local::{self, LocalPlan};
-use super::policy::PolicyPlan;
+use super::policy::{PolicyPlan, Surroundings};
 use super::runtime::RuntimeCheck;
 use super::services::{ServicePlan, subject_of};
 use crate::announce;
@@ -24,7 +24,7 @@ use crate::net::Family;
 use crate::network::{Facts, LocalNode, Plan, Tunnels};
 use crate::objects::{Change, Name, Update};
 use crate::pod_ipam::Freed;
-use crate::policy::Tables;
+use crate::policy::{Compiler, Tables};
 use crate::probes::Monitor;
 use crate::report::{ApiState, Encryption, Problem, SessionReport, Stage, Subject, VipReport};
 use crate::services::Owner;
@@ -40,6 +40,7 @@ pub struct NodeState {
     pub endpoints: Endpoints,
     pub(super) api: Option<ApiState>,
     api_server: Versioned<Option<IpAddr>>,
+    api_addresses: Versioned<BTreeSet<SocketAddr>>,
     /// Without its Nodes, and until everything is listed.
     restored: Versioned<Option<Checkpoint>>,
 
@@ -89,6 +90,7 @@ impl NodeState {
             endpoints: Endpoints { freed: Versioned::new(freed), ..Endpoints::default() },
             api: None,
             api_server: Versioned::default(),
+            api_addresses: Versioned::default(),
             restored: Versioned::default(),
             local: LocalPlan::default(),
             network: Plan::default(),
@@ -125,6 +127,7 @@ impl NodeState {
             Event::Api(state) => {
                 self.cluster.services.reserve_api_servers(state.addresses.iter().copied());
                 self.api_server.set(state.server);
+                self.api_addresses.set(state.addresses.clone());
                 self.api = Some(state);
             }
             Event::Settings(current) => self.set_settings(*current),
@@ -162,7 +165,9 @@ impl NodeState {
         // Until everything is listed, what seems deleted may just not have arrived.
         if self.cluster.unlisted().is_none() {
             self.restored.set(None);
-            self.changed_owners.extend(self.policy.update(&mut self.cluster, &self.endpoints));
+            let Self { settings, host, endpoints, api_addresses, .. } = self;
+            let surroundings = Surroundings { settings, host, endpoints, api_addresses };
+            self.changed_owners.extend(self.policy.update(&mut self.cluster, &surroundings));
             self.services.update(&mut self.cluster.services, &self.settings, &self.host, &self.endpoints);
         }
         self.local.update(&local::Inputs {
@@ -211,6 +216,10 @@ impl NodeState {
 
     pub fn local(&self) -> &Versioned<LocalNode> {
         &self.local.node
+    }
+
+    pub fn compiled_policy(&self) -> &Compiler {
+        &self.policy.compiler
     }
 
     pub fn policy_tables(&self) -> &Tables {

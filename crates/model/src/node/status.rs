@@ -94,9 +94,9 @@ impl NodeState {
             .chain(self.runtime.problem(&self.settings.cni));
         let of_controllers = self.controllers.values().flat_map(|(_, conditions)| &conditions.problems);
         let flaws = self.cluster.node().into_iter().flat_map(|node| &node.flaws);
-        let of_objects = (flaws.map(|flaw| malformed(self.subject(), flaw)))
-            .chain(self.policy.problems.iter().chain(&self.services.problems).cloned());
-        (own.map(|problem| (None, problem)).chain(of_controllers.cloned()))
+        let of_objects =
+            (flaws.map(|flaw| malformed(self.subject(), flaw))).chain(self.services.problems.iter().cloned());
+        (own.map(|problem| (None, problem)).chain(of_controllers.chain(&self.policy.problems).cloned()))
             .chain(of_objects.map(|(subject, problem)| (Some(subject), problem)))
     }
 
@@ -155,7 +155,6 @@ impl NodeState {
     }
 
     fn subject(&self) -> Subject {
-        let uid = self.cluster.node().map(|node| node.uid.clone()).unwrap_or_default();
-        Subject { kind: "Node", name: self.cluster.me.clone(), uid }
+        Subject::core("Node", &self.cluster.me, self.cluster.node().map_or("", |node| &node.uid))
     }
 }

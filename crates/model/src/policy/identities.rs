@@ -1,63 +1,102 @@
 //! Maps addresses to identities. Peers that the node's rules cannot tell apart share one.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use fixedbitset::FixedBitSet;
-use ipnet::IpNet;
-
 use super::id_allocator::IdAllocator;
-use super::ranges::{Position, position, position_after, prefixes_between};
+use super::matching::{Match, Who};
+use super::precedence::RuleSet;
+use super::prefixes::{Prefixes, Selection, Territory, without_redundant};
+use super::tables::{PeerKey, Tracked, WILDCARD_IDENTITY};
 use crate::ipcache::IpCache;
-use crate::net::Protocol;
-use crate::objects::network_policy::{Peer, PeerSelector};
+use crate::objects::policy::{Action, Peer, PeerSelector, Port, Rule};
 use crate::objects::{NamedPort, Profile};
 
 /// How many distinct `from` and `to` lists the policies of one node's pods may have. It bounds an identity's size.
 pub const MAX_PEER_SELECTORS: usize = 4095;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Identity {
-    pub selectors: FixedBitSet,
-    /// The pod's named ports that an egress rule refers to.
-    pub ports: Vec<NamedPort>,
+pub struct SelectorKey {
+    peers: PeerSelector,
+    /// Its rule does not allow, so it also concerns the peers that it may match.
+    minds_doubt: bool,
 }
 
-pub type PortNames = BTreeSet<(Protocol, Box<str>)>;
+impl SelectorKey {
+    pub fn of(rule: &Rule) -> Option<Self> {
+        Some(Self { peers: rule.peers.clone()?, minds_doubt: rule.action != Action::Allow })
+    }
 
+    fn selects(&self, who: Who) -> Match {
+        match self.peers.iter().map(|peer| peer.selects(who)).max() {
+            Some(Match::Maybe) if self.minds_doubt => Match::Maybe,
+            Some(Match::Yes) => Match::Yes,
+            _ => Match::No,
+        }
+    }
+
+    /// Whether it matches anyone but known pods.
+    fn needs_territory(&self) -> bool {
+        self.minds_doubt || self.peers.iter().any(|peer| !matches!(peer, Peer::Pods(_)))
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub selection: Selection,
+    pub ports: Ports,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub enum Ports {
+    #[default]
+    None,
+    /// Those of a pod's named ports that an egress rule refers to.
+    OfPod(Vec<NamedPort>),
+    /// Of an unknown pod, where an egress rule denies a named port.
+    Unknown,
+}
+
+#[derive(Default, PartialEq)]
+struct PortNames {
+    all: BTreeSet<Box<str>>,
+    are_denied: bool,
+}
+
+/// Every pod has an entry while any rule depends on peers. So a new selector mostly changes what identities mean,
+/// and not who has them.
 #[derive(Default)]
 pub struct Identities {
-    pub selectors: IdAllocator<PeerSelector>,
-    pub ids: IdAllocator<Arc<Identity>>,
+    pub selectors: IdAllocator<SelectorKey>,
+    pub ids: HashMap<Identity, u32>,
+    /// Some pods have no entry, for want of room, and count as unknown.
+    pub is_truncated: bool,
     port_names: PortNames,
-    /// For the addresses from each position up to the next: the selectors whose `ipBlock`s contain them.
-    segments: BTreeMap<Position, Arc<Identity>>,
-    /// `segments` as prefixes and identity numbers.
-    blocks: HashMap<IpNet, u32>,
-    /// The selector cache: which selectors match each profile. Only a new selector is evaluated against all
-    /// profiles.
-    selected: HashMap<Arc<Profile>, FixedBitSet>,
-    /// The selectors that are not in `selected` yet.
-    unevaluated: Vec<u32>,
+    prefixes: Prefixes,
+    /// The selector cache. Only a new selector is evaluated against all profiles.
+    selected: HashMap<Arc<Profile>, Selection>,
+    /// The selectors that are not in `selected` yet, or no longer exist.
+    changed: HashSet<u32>,
 }
 
-/// An address needs an identity that has no number yet.
-pub struct UnallocatedIdentity;
-
-fn empty_selector_set() -> FixedBitSet {
-    FixedBitSet::with_capacity(MAX_PEER_SELECTORS + 1)
-}
+/// The change needs [`Identities::reallocate`].
+pub struct Unallocated;
 
 impl Identities {
     /// Returns whether [`Self::reallocate`] must follow.
-    pub fn set_selectors(&mut self, selectors: HashSet<PeerSelector>, port_names: PortNames) -> bool {
-        let changed = self.selectors.assign(selectors);
-        if !changed.is_empty() {
-            self.segments = segments(&self.selectors);
+    pub fn follow<'a>(&mut self, sets: impl Iterator<Item = &'a RuleSet>) -> bool {
+        let (mut selectors, mut port_names) = (HashSet::new(), PortNames::default());
+        for rule in sets.flat_map(|set| &set.rules) {
+            selectors.extend(SelectorKey::of(rule));
+            for port in &rule.ports {
+                let Port::Named(_, name) = port else { continue };
+                port_names.all.insert(name.clone());
+                port_names.are_denied |= rule.action != Action::Allow;
+            }
         }
-        self.unevaluated.extend(&changed);
-        std::mem::replace(&mut self.port_names, port_names) != self.port_names || !changed.is_empty()
+        self.changed.extend(self.selectors.assign(selectors));
+        std::mem::replace(&mut self.port_names, port_names) != self.port_names || !self.changed.is_empty()
     }
 
     pub fn forget_namespaces(&mut self, namespaces: &HashSet<Box<str>>) {
@@ -66,62 +105,57 @@ impl Identities {
 
     /// Whether no rule depends on the peer.
     pub fn ignores_peers(&self) -> bool {
-        self.selectors.iter().next().is_none() && self.port_names.is_empty()
+        self.selectors.iter().next().is_none() && self.port_names.all.is_empty()
     }
 
-    /// Allocates a number for every identity in use. Returns the whole table.
+    /// Whether any rule depends on the nodes, their addresses or their pod CIDRs.
+    pub fn needs_territory(&self) -> bool {
+        self.port_names.are_denied || self.selectors.iter().any(|(key, _)| key.needs_territory())
+    }
+
+    /// Returns the whole table. `held` is the last one, whose numbers are kept for as many addresses as can be.
     pub fn reallocate<'a>(
         &mut self,
         pods: impl Iterator<Item = (IpAddr, &'a Arc<Profile>)>,
-        ipcache: &IpCache,
-    ) -> HashMap<IpNet, u32> {
-        let (mut cached, unevaluated) =
-            (std::mem::take(&mut self.selected), std::mem::take(&mut self.unevaluated));
-        let new: Vec<_> = self.selectors.iter().filter(|(_, id)| unevaluated.contains(id)).collect();
-        // Pods with one profile in one segment are equivalent, so each such group is evaluated once.
-        let mut groups: HashMap<_, Vec<IpAddr>> = HashMap::new();
-        for (address, profile) in pods.take_while(|_| !self.ignores_peers()) {
-            groups
-                .entry((profile, self.segment_of(address).map(|(start, _)| *start)))
-                .or_default()
-                .push(address);
-        }
+        (ipcache, territory): (&IpCache, &Territory),
+        held: &Tracked<PeerKey, u32>,
+        capacity: usize,
+    ) -> HashMap<PeerKey, u32> {
+        let mut classes = Classes::default();
+        let mut members = self.classify_prefixes(territory, &mut classes);
+        let room = capacity.saturating_sub(members.len());
+        let (mut cached, changed) = (std::mem::take(&mut self.selected), std::mem::take(&mut self.changed));
+        let new: Vec<_> = self.selectors.iter().filter(|(_, id)| changed.contains(id)).collect();
 
-        let mut in_use: HashSet<_> =
-            self.segments.values().filter(|identity| !identity.selectors.is_clear()).cloned().collect();
-        let mut members = Vec::new();
-        for ((profile, segment), addresses) in groups {
-            let selected =
-                self.selected.entry(profile.clone()).or_insert_with(|| match cached.remove(profile) {
-                    Some(mut selected) => {
-                        unevaluated.iter().for_each(|id| selected.remove(*id as usize));
-                        selected.extend(selecting(new.iter().copied(), profile, ipcache));
-                        selected
-                    }
-                    None => selection(self.selectors.iter(), profile, ipcache),
+        // Pods with one profile in the same blocks are equivalent, so each such group is evaluated once.
+        let (mut groups, mut of_pods) = (HashMap::new(), Vec::new());
+        let ignores_peers = self.ignores_peers();
+        for (address, profile) in pods.take_while(|_| !ignores_peers) {
+            let around = self.prefixes.around(address);
+            let class =
+                groups.entry((Arc::as_ptr(profile), std::ptr::from_ref(around))).or_insert_with(|| {
+                    let who = Who::pod(profile, ipcache);
+                    let selected = self.selected.entry(profile.clone()).or_insert_with(|| {
+                        match cached.remove(profile) {
+                            Some(known) => known.without(&changed).union(&select(new.iter().copied(), who)),
+                            None => select(self.selectors.iter(), who),
+                        }
+                    });
+                    classes.number(identity_of_pod(profile, selected.union(around), &self.port_names))
                 });
-            let around = segment.and_then(|start| self.segments.get(&start));
-            let Some(identity) = distinct_identity(selected.clone(), profile, around, &self.port_names)
-            else {
-                continue;
-            };
-            let shared = in_use.get(&identity).cloned().unwrap_or_else(|| identity.into());
-            in_use.insert(shared.clone());
-            members.push((shared, addresses));
+            of_pods.push((PeerKey::from(address), *class));
         }
-        self.ids.assign(in_use);
+        self.is_truncated = of_pods.len() > room;
+        if self.is_truncated {
+            let is_plain: HashSet<_> =
+                classes.0.iter().filter(|(it, _)| it.selection.is_empty()).map(|it| *it.1).collect();
+            of_pods.sort_unstable_by_key(|(key, class)| (is_plain.contains(class), key.net));
+        }
+        members.extend(of_pods.into_iter().take(room));
 
-        let ends = self.segments.keys().skip(1).copied().map(Some).chain([None]);
-        self.blocks = (self.segments.iter().zip(ends))
-            .filter_map(|((start, identity), end)| Some((*start, end, self.ids.get(identity)?)))
-            .flat_map(|(start, end, id)| prefixes_between(start, end).map(move |prefix| (prefix, id)))
-            .collect();
-        let mut table = self.blocks.clone();
-        for (identity, addresses) in members {
-            let Some(id) = self.ids.get(&identity) else { continue };
-            table.extend(addresses.into_iter().map(|address| (address.into(), id)));
-        }
-        table
+        let ids = classes.assign(&members, held);
+        self.ids = classes.0.into_iter().map(|(identity, class)| (identity, ids[class])).collect();
+        members.into_iter().map(|(key, class)| (key, ids[class])).collect()
     }
 
     /// What the table should hold for exactly this address.
@@ -130,90 +164,72 @@ impl Identities {
         address: IpAddr,
         profile: Option<&Arc<Profile>>,
         ipcache: &IpCache,
-    ) -> Result<Option<u32>, UnallocatedIdentity> {
-        let around = self.segment_of(address).map(|(_, identity)| identity);
-        let identity = profile.filter(|_| !self.ignores_peers()).and_then(|profile| {
-            let selected = selection(self.selectors.iter(), profile, ipcache);
-            distinct_identity(selected, profile, around, &self.port_names)
-        });
-        match identity {
-            Some(identity) => self.ids.get(&identity.into()).map(Some).ok_or(UnallocatedIdentity),
-            None => Ok(self.blocks.get(&address.into()).copied()),
+    ) -> Result<Option<u32>, Unallocated> {
+        if self.is_truncated || self.prefixes.names(address) {
+            return Err(Unallocated);
         }
+        let Some(profile) = profile.filter(|_| !self.ignores_peers()) else { return Ok(None) };
+        let selection = select(self.selectors.iter(), Who::pod(profile, ipcache));
+        let identity =
+            identity_of_pod(profile, selection.union(self.prefixes.around(address)), &self.port_names);
+        self.ids.get(&identity).map(|id| Some(*id)).ok_or(Unallocated)
     }
 
-    fn segment_of(&self, address: IpAddr) -> Option<(&Position, &Arc<Identity>)> {
-        self.segments.range(..=position(address)).next_back()
+    fn classify_prefixes(&mut self, territory: &Territory, classes: &mut Classes) -> Vec<(PeerKey, usize)> {
+        let selectors: Vec<_> = self.selectors.iter().filter(|(key, _)| key.needs_territory()).collect();
+        let peers: Vec<_> = selectors.iter().map(|(key, id)| (*id, &*key.peers)).collect();
+        let territory = self.needs_territory().then_some(territory);
+        let entries;
+        (self.prefixes, entries) =
+            Prefixes::new(&peers, territory, |who| select(selectors.iter().copied(), who));
+        let classify = |(key, selection, is_unknown_pod): (_, _, bool)| {
+            let ports =
+                if is_unknown_pod && self.port_names.are_denied { Ports::Unknown } else { Ports::None };
+            (key, classes.number(Identity { selection, ports }))
+        };
+        let members = entries.into_iter().map(classify).collect();
+        without_redundant(members, classes.number(Identity::default()))
     }
 }
 
-fn selecting<'a>(
-    selectors: impl Iterator<Item = (&'a PeerSelector, u32)>,
-    profile: &Profile,
-    ipcache: &IpCache,
-) -> impl Iterator<Item = usize> {
-    let namespace_labels = ipcache.namespace_labels(&profile.namespace);
-    selectors
-        .filter(move |(peers, _)| peers.iter().any(|peer| peer.selects(profile, namespace_labels)))
-        .map(|(_, id)| id as usize)
+fn select<'a>(selectors: impl Iterator<Item = (&'a SelectorKey, u32)>, who: Who) -> Selection {
+    selectors.map(|(key, id)| (id, key.selects(who))).collect()
 }
 
-fn selection<'a>(
-    selectors: impl Iterator<Item = (&'a PeerSelector, u32)>,
-    profile: &Profile,
-    ipcache: &IpCache,
-) -> FixedBitSet {
-    let mut selected = empty_selector_set();
-    selected.extend(selecting(selectors, profile, ipcache));
-    selected
+fn identity_of_pod(profile: &Profile, selection: Selection, names: &PortNames) -> Identity {
+    let ports = profile.ports.iter().filter(|port| names.all.contains(&port.name)).cloned().collect();
+    Identity { selection, ports: Ports::OfPod(ports) }
 }
 
-/// `None` if the pod needs no entry, because the `ipBlock` segment `around` it gives the same identity.
-fn distinct_identity(
-    mut selectors: FixedBitSet,
-    profile: &Profile,
-    around: Option<&Arc<Identity>>,
-    port_names: &PortNames,
-) -> Option<Identity> {
-    let is_named = |port: &&NamedPort| port_names.contains(&(port.protocol, port.name.clone()));
-    let ports: Vec<_> = profile.ports.iter().filter(is_named).cloned().collect();
-    let is_plain = around.map_or(selectors.is_clear(), |around| selectors.is_subset(&around.selectors));
-    around.inspect(|around| selectors.union_with(&around.selectors));
-    (!is_plain || !ports.is_empty()).then_some(Identity { selectors, ports })
-}
+/// The distinct identities, numbered from 0 as they are met.
+#[derive(Default)]
+struct Classes(HashMap<Identity, usize>);
 
-/// Splits the address space wherever an `ipBlock` or an `except` starts or ends.
-fn segments(selectors: &IdAllocator<PeerSelector>) -> BTreeMap<Position, Arc<Identity>> {
-    // For each `ipBlock`: its selector, and a count that is zero while the sweep is inside it and outside its
-    // exceptions.
-    let mut blocks: Vec<(usize, i32)> = Vec::new();
-    let mut edges: BTreeMap<Position, Vec<(usize, i32)>> = BTreeMap::new();
-    for (peers, selector) in selectors.iter() {
-        for peer in peers.iter() {
-            let Peer::Block { range, except } = peer else { continue };
-            for (range, step) in except.iter().map(|hole| (hole, 1)).chain([(range, -1)]) {
-                let ends = [(Some(position(range.network())), step), (position_after(range), -step)];
-                for (at, step) in ends.into_iter().filter_map(|(at, step)| Some((at?, step))) {
-                    edges.entry(at).or_default().push((blocks.len(), step));
-                }
+impl Classes {
+    fn number(&mut self, identity: Identity) -> usize {
+        let next = self.0.len();
+        *self.0.entry(identity).or_insert(next)
+    }
+
+    /// Gives each class the ID that most of its members have, unless a larger share of another class has that too.
+    fn assign(&self, members: &[(PeerKey, usize)], held: &Tracked<PeerKey, u32>) -> Vec<u32> {
+        let mut votes: HashMap<(usize, u32), usize> = HashMap::new();
+        for (class, id) in members.iter().filter_map(|(key, class)| Some((*class, *held.get(key)?))) {
+            *votes.entry((class, id)).or_default() += 1;
+        }
+        let mut votes = Vec::from_iter(votes);
+        votes.sort_unstable_by_key(|&(pair, count)| (std::cmp::Reverse(count), pair));
+
+        let (mut ids, mut taken) = (vec![None; self.0.len()], HashSet::from([WILDCARD_IDENTITY]));
+        if let Some(nobody) = self.0.get(&Identity::default()) {
+            ids[*nobody] = Some(WILDCARD_IDENTITY);
+        }
+        for ((class, id), _) in votes {
+            if ids[class].is_none() && taken.insert(id) {
+                ids[class] = Some(id);
             }
-            blocks.push((selector as usize, 1));
         }
+        let mut free = (1..).filter(|id| !taken.contains(id));
+        ids.into_iter().filter_map(|id| id.or_else(|| free.next())).collect()
     }
-
-    let mut open_blocks = vec![0; MAX_PEER_SELECTORS + 1];
-    let mut current = Identity { selectors: empty_selector_set(), ports: Vec::new() };
-    let mut seen: HashSet<Arc<Identity>> = HashSet::new();
-    let cross = |(at, steps): (Position, Vec<(usize, i32)>)| {
-        for (block, step) in steps {
-            let (selector, outside) = &mut blocks[block];
-            open_blocks[*selector] += i32::from(*outside + step == 0) - i32::from(*outside == 0);
-            *outside += step;
-            current.selectors.set(*selector, open_blocks[*selector] > 0);
-        }
-        let shared = seen.get(&current).cloned().unwrap_or_else(|| current.clone().into());
-        seen.insert(shared.clone());
-        (at, shared)
-    };
-    edges.into_iter().map(cross).collect()
 }

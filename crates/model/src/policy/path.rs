@@ -2,7 +2,7 @@
 //!
 //! This mirrors the datapath. A test with real packets checks that the two agree.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use crate::ipcache::IpCache;
@@ -274,6 +274,12 @@ impl Network {
 
     /// For a client whose packets go straight from its own node to the server.
     fn inside_source(&self, client: &Party, server: &Party, per_packet: bool) -> Source {
+        if let (Some(_), None, Some(_), Some(to)) = (&client.pod, &server.pod, &server.node, server.address)
+            && client.node != server.node
+            && !self.is_gateway(server)
+        {
+            return self.leaving(client, to).map_or(Source::Client, |(_, source)| source);
+        }
         let (None, Some(name), Some(_)) = (&client.pod, &client.node, &server.pod) else {
             return Source::Client;
         };
@@ -287,7 +293,8 @@ impl Network {
             *routing_mode != RoutingMode::Native || *auto_direct_node_routes || encryption.enabled;
         match (self.node(name), self.gateway(name, family)) {
             (Some(node), Ok(gateway)) if has_route || per_packet => {
-                Source::NodeSocket { node: name.clone(), gateway, addresses: node.policy_addresses(family) }
+                let addresses = BTreeSet::from_iter(node.addresses().filter(|own| family.has(*own)));
+                Source::NodeSocket { node: name.clone(), gateway, addresses: addresses.into_iter().collect() }
             }
             _ => Source::Client,
         }

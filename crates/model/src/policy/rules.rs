@@ -1,202 +1,192 @@
-//! Gathers the rules of each local endpoint, and expands them into policy map keys.
+//! Gathers the rules of each local subject, within the node's limits.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::id_allocator::IdAllocator;
-use super::identities::{Identities, Identity, MAX_PEER_SELECTORS, PortNames};
+use super::identities::{MAX_PEER_SELECTORS, SelectorKey};
+use super::matching::{Match, Who};
+use super::ports::ProtocolPort;
+use super::precedence::RuleSet;
 use super::store::Policies;
-use super::tables::{PolicyKey, PortPrefix, WILDCARD_IDENTITY};
-use crate::objects::network_policy::{Direction, PeerSelector, Policy, Port};
-use crate::objects::{Name, NamedPort, Profile};
+use crate::ipcache::IpCache;
+use crate::labels::Labels;
+use crate::objects::Profile;
+use crate::objects::policy::{Action, Direction, Peer, PolicyName, Port, Rule, Spec};
+use crate::services::ServiceTable;
 
 /// Why a policy allows nothing on this node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     TooManyPeerSelectors,
-    /// Together with its pod's other policies, it needs more entries than the policy map has free.
+    /// Together with its pod's other policies, it needs more entries than the policy maps have free.
     TooManyEntries,
 }
 
-/// All that policy can see of a local endpoint. Endpoints with equal keys get the same rules.
+/// All that policy can see of a local subject. Those with equal keys get the same rules.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum EndpointKey {
-    Labelled(Arc<Profile>),
-    /// Its Pod has not arrived yet, so only its namespace is known. Any policy there isolates it, and none allows
-    /// it anything.
-    Pending(Box<str>),
+pub enum SubjectKey {
+    Pod(Arc<Profile>),
+    /// Its Pod has not arrived yet, so only its namespace is known.
+    PendingPod(Box<str>),
+    Host(Labels),
 }
 
-impl EndpointKey {
-    fn namespace(&self) -> &str {
+impl SubjectKey {
+    pub fn namespace(&self) -> &str {
         match self {
-            Self::Labelled(profile) => &profile.namespace,
-            Self::Pending(namespace) => namespace,
+            Self::Pod(profile) => &profile.namespace,
+            Self::PendingPod(namespace) => namespace,
+            Self::Host(_) => "",
+        }
+    }
+
+    fn who<'a>(&'a self, ipcache: &'a IpCache) -> Who<'a> {
+        match self {
+            Self::Pod(profile) => Who::pod(profile, ipcache),
+            Self::PendingPod(_) => Who::UnknownPod,
+            Self::Host(labels) => Who::Node { labels, is_local: true },
         }
     }
 }
 
-/// A policy, and the local endpoints that it selects.
-pub struct Relevant<'a> {
-    pub name: &'a Name,
-    pub policy: &'a Policy,
-    endpoints: Vec<&'a EndpointKey>,
-    pub is_admitted: bool,
+/// The outcome for a node's subjects.
+#[derive(Default)]
+pub struct Gathered {
+    /// A subject has none for a direction that no policy affects.
+    pub sets: HashMap<(SubjectKey, Direction), RuleSet>,
+    /// The policies that select a subject, each with those subjects and with why it is not admitted.
+    pub relevant: BTreeMap<PolicyName, (Vec<(SubjectKey, Direction)>, Option<Refusal>)>,
+    /// The rules that depend on Services, as written and as resolved.
+    pub of_services: Vec<(Rule, Rule)>,
 }
 
-/// The policies that select any of `endpoints`, and their peer selectors. The smallest are admitted first, so that
-/// a huge policy harms only its own pods.
-pub fn relevant<'a>(
-    policies: &'a Policies,
-    endpoints: impl Iterator<Item = &'a EndpointKey>,
-) -> (Vec<Relevant<'a>>, HashSet<PeerSelector>) {
-    let mut by_namespace: BTreeMap<&str, HashSet<&EndpointKey>> = BTreeMap::new();
-    endpoints.for_each(|endpoint| _ = by_namespace.entry(endpoint.namespace()).or_default().insert(endpoint));
-
-    let mut found = Vec::new();
-    for (namespace, endpoints) in by_namespace {
-        for (name, policy) in policies.of_namespace(namespace) {
-            let is_selected = |endpoint: &&EndpointKey| match endpoint {
-                EndpointKey::Labelled(profile) => policy.pods.matches(&profile.labels),
-                EndpointKey::Pending(_) => true,
-            };
-            let endpoints: Vec<_> = endpoints.iter().copied().filter(is_selected).collect();
-            found.extend((!endpoints.is_empty()).then_some(Relevant {
-                name,
-                policy,
-                endpoints,
-                is_admitted: true,
-            }));
-        }
-    }
-
-    let selectors_of = |policy: &'a Policy| {
-        let rules = Direction::BOTH.into_iter().filter_map(|direction| policy.rules(direction)).flatten();
-        rules.filter_map(|rule| rule.peers.as_ref())
-    };
-    found.sort_by_cached_key(|relevant| selectors_of(relevant.policy).count());
-    let mut selectors = HashSet::new();
-    for relevant in &mut found {
-        let new: HashSet<_> = selectors_of(relevant.policy).filter(|new| !selectors.contains(*new)).collect();
-        relevant.is_admitted = selectors.len() + new.len() <= MAX_PEER_SELECTORS;
-        if relevant.is_admitted {
-            selectors.extend(new.into_iter().cloned());
-        }
-    }
-    (found, selectors)
+/// A spec, with its rules resolved and the subjects that it may select.
+struct Relevant<'a> {
+    name: &'a PolicyName,
+    spec: &'a Spec,
+    rules: Vec<Rule>,
+    subjects: Vec<(&'a SubjectKey, Match)>,
 }
 
-/// The named ports of egress rules, which are resolved on the peer.
-pub fn egress_port_names(relevant: &[Relevant]) -> PortNames {
-    let rules = relevant.iter().filter_map(|relevant| relevant.policy.egress.as_ref()).flatten();
-    let name = |port: &Port| match port {
-        Port::Named(protocol, name) => Some((*protocol, name.clone())),
-        Port::Any | Port::Range(..) => None,
-    };
-    rules.flat_map(|rule| &rule.ports).filter_map(name).collect()
+pub struct Gatherer<'a> {
+    pub policies: &'a Policies,
+    pub ipcache: &'a IpCache,
+    pub services: &'a ServiceTable,
+    pub exemptions: &'a [Rule],
+    /// How many address ranges the rules may name.
+    pub capacity: usize,
 }
 
-/// What an endpoint allows in one direction: the ports for each peer selector's ID, or with `None` for any peer.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct RuleSet(BTreeMap<Option<u32>, BTreeSet<Port>>);
+impl Gatherer<'_> {
+    pub fn gather(&self, subjects: &HashSet<&SubjectKey>) -> Gathered {
+        let mut gathered = Gathered::default();
+        let mut relevant = self.relevant(subjects);
+        // The cluster's own come first, and then the smallest, so that a huge policy harms only its own pods.
+        relevant.sort_by_cached_key(|it| (it.name.kind.is_namespaced(), it.rules.len() + ranges(&it.rules)));
 
-/// The rule set of each endpoint, for each direction in which it is isolated.
-pub fn rule_sets<'a>(
-    relevant: &[Relevant<'a>],
-    selectors: &IdAllocator<PeerSelector>,
-) -> HashMap<(&'a EndpointKey, Direction), RuleSet> {
-    let mut sets: HashMap<_, RuleSet> = HashMap::new();
-    for (relevant, direction) in
-        relevant.iter().flat_map(|one| Direction::BOTH.map(|direction| (one, direction)))
-    {
-        let Some(rules) = relevant.policy.rules(direction) else { continue };
-        let admitted = rules.iter().filter(|_| relevant.is_admitted);
-        let numbered: Vec<_> = admitted
-            .filter_map(|rule| match &rule.peers {
-                Some(peers) => Some((Some(selectors.get(peers)?), &rule.ports)),
-                None => Some((None, &rule.ports)),
-            })
-            .collect();
-        for &endpoint in &relevant.endpoints {
-            let set = sets.entry((endpoint, direction)).or_default();
-            let EndpointKey::Labelled(profile) = endpoint else { continue };
-            for (selector, ports) in &numbered {
-                let allowed = set.0.entry(*selector).or_default();
-                for port in *ports {
-                    match (port, direction) {
-                        (Port::Named(..), Direction::Ingress) => {
-                            allowed.extend(resolve(port, &profile.ports))
-                        }
-                        _ => _ = allowed.insert(port.clone()),
-                    }
+        let mut budget = Budget { selectors: HashSet::new(), ranges: self.capacity };
+        budget.spend(self.exemptions);
+        let mut parts: HashMap<_, (Vec<Rule>, bool)> = HashMap::new();
+        for Relevant { name, spec, mut rules, subjects } in relevant {
+            let pairs = spec.rules.iter().zip(&rules).filter(|(written, _)| written.refers_to_services());
+            gathered.of_services.extend(pairs.map(|(written, resolved)| (written.clone(), resolved.clone())));
+            let refusal = budget.spend(&rules);
+            if refusal.is_some() {
+                rules = rules.into_iter().filter_map(without_peers).collect();
+            }
+            let (selected, refused) = gathered.relevant.entry(name.clone()).or_default();
+            *refused = refused.or(refusal);
+            for direction in Direction::BOTH.into_iter().filter(|direction| spec.affects(*direction)) {
+                for &(subject, is_match) in &subjects {
+                    selected.push((subject.clone(), direction));
+                    let (own, is_in_doubt) = parts.entry((subject, direction)).or_default();
+                    *is_in_doubt |= is_match == Match::Maybe;
+                    let of_direction = rules.iter().filter(|rule| rule.name.direction == direction);
+                    own.extend(of_direction.map(|rule| for_subject(rule, subject)));
+                    let set = gathered.sets.entry((subject.clone(), direction)).or_default();
+                    set.is_isolated |= spec.isolates.contains(&direction);
                 }
             }
         }
-    }
-    sets
-}
 
-fn resolve(wanted: &Port, ports: &[NamedPort]) -> impl Iterator<Item = Port> {
-    let matching = ports.iter().filter(move |port| {
-        matches!(wanted, Port::Named(protocol, name) if *protocol == port.protocol && *name == port.name)
-    });
-    matching.map(|port| Port::Range(port.protocol, port.number, port.number))
-}
-
-/// Expands as many rule sets as fit in `capacity`, the smallest first. Also returns those that did not fit.
-pub fn allowed_keys(
-    sets: &IdAllocator<RuleSet>,
-    identities: &Identities,
-    capacity: usize,
-) -> (HashMap<PolicyKey, ()>, HashSet<u32>) {
-    let mut members: HashMap<Option<u32>, Vec<(&Identity, u32)>> = HashMap::new();
-    for (identity, id) in identities.ids.iter() {
-        let selectors = identity.selectors.ones().map(|selector| Some(selector as u32));
-        selectors
-            .chain([None])
-            .for_each(|selector| members.entry(selector).or_default().push((identity, id)));
-    }
-    let expand_set = |set, rule_set| expand(set, rule_set, &members);
-
-    let mut sized: Vec<_> =
-        sets.iter().map(|(set, id)| (expand_set(set, id).take(capacity + 1).count(), id, set)).collect();
-    sized.sort_unstable_by_key(|(size, id, _)| (*size, *id));
-    let (mut allowed, mut refused) = (HashMap::new(), HashSet::new());
-    for (size, id, set) in sized {
-        if allowed.len() + size <= capacity {
-            allowed.extend(expand_set(set, id).map(|grant| (grant, ())));
-        } else {
-            refused.insert(id);
+        for ((subject, direction), set) in &mut gathered.sets {
+            let (mut rules, is_in_doubt) = parts.remove(&(subject, *direction)).unwrap_or_default();
+            if let SubjectKey::Host(_) = subject {
+                rules.extend(self.exemptions.iter().filter(|it| it.name.direction == *direction).cloned());
+            }
+            // A pod that a policy may select is cut off until that is known.
+            *set = RuleSet::new(if is_in_doubt { Vec::new() } else { rules }, set.is_isolated || is_in_doubt);
         }
+        gathered
     }
-    (allowed, refused)
+
+    fn relevant<'a>(&'a self, subjects: &HashSet<&'a SubjectKey>) -> Vec<Relevant<'a>> {
+        let mut by_namespace: BTreeMap<&str, Vec<_>> = BTreeMap::new();
+        for &subject in subjects {
+            for scope in HashSet::from(["", subject.namespace()]) {
+                by_namespace.entry(scope).or_default().push((subject, subject.who(self.ipcache)));
+            }
+        }
+        let mut found = Vec::new();
+        for (scope, candidates) in by_namespace {
+            for (name, spec) in self.policies.specs_for(scope).filter(|(it, _)| *it.name.namespace == *scope)
+            {
+                let matches = candidates.iter().map(|(subject, who)| (*subject, spec.selects(*who)));
+                let subjects: Vec<_> = matches.filter(|(_, is_match)| *is_match != Match::No).collect();
+                if !subjects.is_empty() {
+                    let rules =
+                        spec.rules.iter().map(|it| it.resolved(self.policies, self.services)).collect();
+                    found.push(Relevant { name, spec, rules, subjects });
+                }
+            }
+        }
+        found
+    }
 }
 
-fn expand<'a>(
-    set: &'a RuleSet,
-    rule_set: u32,
-    members: &'a HashMap<Option<u32>, Vec<(&Identity, u32)>>,
-) -> impl Iterator<Item = PolicyKey> {
-    let each_port = set.0.iter().flat_map(|(selector, ports)| ports.iter().map(move |port| (selector, port)));
-    each_port.flat_map(move |(selector, port)| {
-        let members = members.get(selector).map_or(&[][..], Vec::as_slice);
-        let pairs: Vec<(u32, Port)> = match (port, selector) {
-            (Port::Named(..), _) => (members.iter())
-                .flat_map(|(identity, id)| resolve(port, &identity.ports).map(|port| (*id, port)))
-                .collect(),
-            (_, Some(_)) => members.iter().map(|(_, id)| (*id, port.clone())).collect(),
-            (_, None) => vec![(WILDCARD_IDENTITY, port.clone())],
-        };
-        let keys =
-            move |(identity, port)| prefixes(&port).map(move |ports| PolicyKey { rule_set, identity, ports });
-        pairs.into_iter().flat_map(keys)
-    })
+struct Budget {
+    selectors: HashSet<SelectorKey>,
+    ranges: usize,
 }
 
-fn prefixes(port: &Port) -> impl Iterator<Item = Option<PortPrefix>> + use<> {
-    let range = match *port {
-        Port::Range(protocol, first, last) => Some(PortPrefix::covering(protocol, first, last)),
-        Port::Any | Port::Named(..) => None,
+impl Budget {
+    /// Spends nothing on rules that do not fit.
+    fn spend(&mut self, rules: &[Rule]) -> Option<Refusal> {
+        let is_new = |rule: &&Rule| SelectorKey::of(rule).is_some_and(|key| !self.selectors.contains(&key));
+        let new: Vec<_> = rules.iter().filter(is_new).cloned().collect();
+        let selectors: HashSet<_> = new.iter().filter_map(SelectorKey::of).collect();
+        if self.selectors.len() + selectors.len() > MAX_PEER_SELECTORS {
+            return Some(Refusal::TooManyPeerSelectors);
+        }
+        let Some(left) = self.ranges.checked_sub(ranges(&new)) else { return Some(Refusal::TooManyEntries) };
+        self.ranges = left;
+        self.selectors.extend(selectors);
+        None
+    }
+}
+
+fn ranges(rules: &[Rule]) -> usize {
+    let count = |peer: &Peer| match peer {
+        Peer::Block(block) | Peer::Outside(block) => 1 + block.except.len(),
+        _ => 0,
     };
-    range.into_iter().flatten().map(Some).chain((*port == Port::Any).then_some(None))
+    rules.iter().flat_map(|rule| rule.peers.as_deref()).flatten().map(count).sum()
+}
+
+/// What is left of a rule whose peers cannot be told apart: no allowance, and a denial for anyone.
+fn without_peers(rule: Rule) -> Option<Rule> {
+    (rule.action != Action::Allow).then_some(Rule { action: Action::Deny, peers: None, ..rule })
+}
+
+/// An ingress rule's named ports are the subject's own.
+fn for_subject(rule: &Rule, subject: &SubjectKey) -> Rule {
+    if rule.name.direction == Direction::Egress {
+        return rule.clone();
+    }
+    let own = if let SubjectKey::Pod(profile) = subject { &profile.ports[..] } else { &[] };
+    let ports = rule.ports.iter().flat_map(|port| match port {
+        Port::Named(..) => port.ranges(own).map(|range| ProtocolPort(range.start).into()).collect(),
+        numbered => vec![numbered.clone()],
+    });
+    Rule { ports: ports.collect(), ..rule.clone() }
 }

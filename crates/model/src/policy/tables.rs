@@ -1,84 +1,100 @@
-//! The compiler's output, which the BPF maps mirror. Entries only allow, so a missing one denies.
+//! The compiler's output, which the BPF maps mirror.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::ranges::aligned_blocks;
-use crate::net::Protocol;
-use crate::objects::network_policy::Direction;
+use super::ports::{PortPrefix, ProtocolPort};
+use super::precedence::Verdict;
+use crate::net::supernets;
+use crate::objects::policy::Direction;
 use crate::versioned::{Seen, Version};
 
-/// Matches every peer, in addition to the peer's own identity.
+/// A peer that no selector matches. Its verdicts also hold where another identity has none of its own.
 pub const WILDCARD_IDENTITY: u32 = 0;
+/// The subject that stands for all of the host's link-local IPv6 addresses.
+pub const LINK_LOCAL: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0));
 
 #[derive(Default)]
 pub struct Tables {
-    /// Each address of a local endpoint.
+    /// Each address of a local endpoint, and of the host while a policy selects it.
     pub subjects: Tracked<IpAddr, Subject>,
-    /// Matched by longest prefix. Only a pod's entry nests inside another, and it includes that one's selectors.
-    pub identities: Tracked<IpNet, u32>,
-    pub allowed: Tracked<PolicyKey, ()>,
+    /// Matched by longest prefix.
+    pub identities: Tracked<PeerKey, u32>,
+    /// Where there is none, the connection is denied.
+    pub verdicts: Tracked<PolicyKey, Arc<Verdict>>,
     /// The version that the tracked changes start from.
     base: Version,
 }
 
-/// A pod's rule sets. It has none for a direction in which it is not isolated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Subject {
+    /// Its rule sets. It has none for a direction that no policy affects.
     pub ingress: Option<u32>,
     pub egress: Option<u32>,
+    pub is_audited: bool,
+    pub is_host: bool,
 }
 
-/// Allows the peers of one identity to use some ports, for the endpoints that have this rule set.
+impl Subject {
+    pub fn rule_set(&self, direction: Direction) -> Option<u32> {
+        match direction {
+            Direction::Ingress => self.ingress,
+            Direction::Egress => self.egress,
+        }
+    }
+
+    pub fn has_rules(&self) -> bool {
+        self.ingress.or(self.egress).is_some()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerKey {
+    pub role: Role,
+    pub net: IpNet,
+}
+
+/// What a gateway IP stands for as a client. Without an entry for its role, that for `Any` holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Any,
+    HostSocket,
+    Forwarded,
+}
+
+impl From<IpAddr> for PeerKey {
+    fn from(address: IpAddr) -> Self {
+        Self { role: Role::Any, net: address.into() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PolicyKey {
     pub rule_set: u32,
     pub identity: u32,
-    /// `None` is every protocol.
-    pub ports: Option<PortPrefix>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PortPrefix {
-    pub protocol: Protocol,
-    pub first: u16,
-    pub free_bits: u8,
-}
-
-impl PortPrefix {
-    pub(super) fn covering(protocol: Protocol, first: u16, last: u16) -> impl Iterator<Item = Self> {
-        let blocks = aligned_blocks(first.into(), last.into());
-        blocks.map(move |(first, free_bits)| Self { protocol, first: first as u16, free_bits })
-    }
+    pub ports: PortPrefix,
 }
 
 impl Tables {
-    /// Mirrors the datapath's lookups, for the local endpoint at `subject`.
-    pub fn allow(&self, subject: IpAddr, direction: Direction, peer: IpAddr, port: (u16, Protocol)) -> bool {
-        let Some(subject) = self.subjects.get(&subject) else { return false };
-        let rule_set = match direction {
-            Direction::Ingress => subject.ingress,
-            Direction::Egress => subject.egress,
-        };
-        let Some(rule_set) = rule_set else { return true };
-
-        let mut ever_wider = std::iter::successors(Some(IpNet::from(peer)), IpNet::supernet);
-        let identity = ever_wider.find_map(|prefix| self.identities.get(&prefix).copied());
-        let (port, protocol) = port;
-        let around_port = (0..=16).map(|free_bits| {
-            Some(PortPrefix {
-                protocol,
-                first: (u32::from(port) >> free_bits << free_bits) as u16,
-                free_bits,
-            })
-        });
-        around_port.chain([None]).any(|ports| {
-            let mut identities = identity.into_iter().chain([WILDCARD_IDENTITY]);
-            identities.any(|identity| self.allowed.get(&PolicyKey { rule_set, identity, ports }).is_some())
-        })
+    /// Mirrors the datapath's lookups. `None` if no policy affects the local `subject` in this direction.
+    pub fn verdict(
+        &self,
+        (subject, direction): (IpAddr, Direction),
+        (peer, role): (IpAddr, Role),
+        port: ProtocolPort,
+    ) -> Option<Arc<Verdict>> {
+        let rule_set = self.subjects.get(&subject)?.rule_set(direction)?;
+        let ever_wider = supernets(peer.into()).map(|net| PeerKey { role: Role::Any, net });
+        let mut keys = [PeerKey { role, net: peer.into() }].into_iter().chain(ever_wider);
+        let identity = keys.find_map(|key| self.identities.get(&key).copied());
+        let identities = identity.into_iter().chain([WILDCARD_IDENTITY]);
+        let mut keys = identities
+            .flat_map(|identity| port.prefixes().map(move |ports| PolicyKey { rule_set, identity, ports }));
+        Some(keys.find_map(|key| self.verdicts.get(&key).cloned()).unwrap_or_default())
     }
 
     pub fn version(&self) -> Version {
@@ -97,14 +113,14 @@ impl Tables {
     pub fn has_changes(&self) -> bool {
         !(self.subjects.changed.is_empty()
             && self.identities.changed.is_empty()
-            && self.allowed.changed.is_empty())
+            && self.verdicts.changed.is_empty())
     }
 
     pub fn forget_changes(&mut self) {
         self.base = self.version();
         self.subjects.changed = HashSet::new();
         self.identities.changed = HashSet::new();
-        self.allowed.changed = HashSet::new();
+        self.verdicts.changed = HashSet::new();
     }
 }
 

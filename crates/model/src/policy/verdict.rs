@@ -1,166 +1,241 @@
-//! Evaluates one connection and names the deciding rules, by compiling the policies as the pods' nodes would.
+//! Evaluates one connection without compiling anything, and names the deciding rules.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::slice;
+use std::sync::Arc;
 
-use super::compiler::{Compiler, LocalEndpoint};
-use super::path::{Party, Path, Source};
+use ipnet::IpNet;
+
+use super::exemptions;
+use super::matching::{Match, Who};
+use super::path::{Network, Party, Path, Source};
+use super::ports::ProtocolPort;
+use super::precedence::RuleSet;
 use super::store::Policies;
-use crate::ipcache::{Changes, IpCache};
-use crate::net::{Family, Protocol};
-use crate::objects::network_policy::{Direction, Peer, Policy, Rule};
-use crate::objects::{Change, Name};
-use crate::settings::Capacities;
-
-/// One end of a connection. A pod that is only a manifest has no address, and an outside host has no pod.
-#[derive(Clone, Copy)]
-pub struct End<'a> {
-    pub pod: Option<&'a Name>,
-    pub address: Option<IpAddr>,
-}
-
-impl<'a> From<&'a Party> for End<'a> {
-    fn from(party: &'a Party) -> Self {
-        Self { pod: party.pod.as_ref(), address: party.address }
-    }
-}
-
-pub struct Query<'a> {
-    pub from: End<'a>,
-    pub to: End<'a>,
-    pub port: (u16, Protocol),
-}
-
-/// A policy, and a zero-based index into its rules.
-pub type RuleName = (Name, usize);
+use crate::labels::Labels;
+use crate::net::{Family, is_routable};
+use crate::objects::policy::{Action, Condition, Direction, Peer, PolicyName, Port, Rule, RuleName, Spec};
+use crate::objects::{Change, Name, Node};
+use crate::services::ServiceTable;
 
 /// The result of one end's policies.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Evaluation {
     pub allowed: bool,
-    pub isolated_by: Vec<Name>,
-    pub allowed_by: Vec<RuleName>,
-    /// These would allow it if the peer's address, which is not known, lay in their `ipBlock`.
-    pub undecided: Vec<RuleName>,
+    /// `None` if no rule decides.
+    pub decided_by: Option<Arc<RuleName>>,
+    pub isolated_by: Vec<PolicyName>,
+    /// The deciding rule, and the others of its tier that would allow it too.
+    pub allowed_by: Vec<Arc<RuleName>>,
+    /// These would match if the peer's address, which is not known, lay in one of their ranges.
+    pub undecided: Vec<(Action, Arc<RuleName>)>,
+    /// Whether any policy affects this end.
+    pub is_selected: bool,
+    /// It has DNS rules, and none lets it look the peer's name up.
+    pub may_not_look_up: bool,
 }
 
-impl Path {
-    /// Evaluates the client's policies. Returns the first destination that they deny, or else the last.
-    pub fn egress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Evaluation {
+/// The other end, as a subject's policies see it.
+struct Facts<'a> {
+    who: Who<'a>,
+    /// A pod that is only a manifest has none, nor has a name.
+    addresses: Vec<IpAddr>,
+    family: Family,
+    /// That which the client has looked up.
+    name: Option<&'a str>,
+}
+
+pub struct Evaluator<'a> {
+    policies: &'a Policies,
+    network: &'a Network,
+    services: ServiceTable,
+    no_labels: Labels,
+}
+
+impl<'a> Evaluator<'a> {
+    pub fn new(policies: &'a Policies, network: &'a Network) -> Self {
+        let mut services = ServiceTable::new(Name::default(), &network.settings);
+        services.apply_service(Change::Listed(network.services.clone()));
+        services.apply_slice(Change::Listed(network.slices.clone()));
+        Self { policies, network, services, no_labels: Labels::default() }
+    }
+
+    /// Evaluates the client's policies. Returns the first destination that they deny, or else the last. `name` is
+    /// what the client has looked up.
+    pub fn egress(&self, client: &Party, path: &Path, name: Option<&str>) -> Evaluation {
         let mut evaluation = Evaluation::default();
-        for (to, port) in &self.egress {
-            let query = Query { from: client.into(), to: to.into(), port: (*port, self.port.1) };
-            evaluation = query.evaluate(Direction::Egress, policies, ipcache);
+        for (to, port) in &path.egress {
+            let facts = Facts { name, ..self.facts(to, client) };
+            evaluation = self.evaluate(client, Direction::Egress, &facts, (*port, path.port.1).into());
             if !evaluation.allowed {
                 break;
             }
         }
-        evaluation.allowed |= self.is_to_itself(client);
+        evaluation.allowed |= path.is_to_itself(client);
         evaluation
     }
 
     /// Evaluates the server's policies, for the source address that the server sees.
-    pub fn ingress(&self, client: &Party, policies: &Policies, ipcache: &IpCache) -> Evaluation {
-        let ask = |from| {
-            let query = Query { from, to: (&self.server).into(), port: self.port };
-            query.evaluate(Direction::Ingress, policies, ipcache)
+    pub fn ingress(&self, client: &Party, path: &Path) -> Evaluation {
+        let server = &path.server;
+        let of_node = |node: &str, address: &IpAddr| {
+            self.facts(&Party { pod: None, node: Some(node.into()), address: Some(*address) }, server)
         };
-        let at = |address: &IpAddr| End { pod: None, address: Some(*address) };
-        let mut evaluation = match &self.source {
-            Source::Client | Source::Hairpin { .. } => ask(client.into()),
-            Source::OwnNode { .. } => Evaluation { allowed: true, ..ask(client.into()) },
-            Source::OutOfRange(_) => Evaluation::default(),
-            Source::Masqueraded { address, .. } | Source::Forwarded { gateway: address, .. } => {
-                ask(at(address))
-            }
-            Source::NodeSocket { gateway, addresses, .. } => {
-                addresses.iter().map(|address| ask(at(address))).fold(ask(at(gateway)), Evaluation::or)
+        let facts = match &path.source {
+            Source::OutOfRange(_) => return Evaluation::default(),
+            Source::Client | Source::Hairpin { .. } | Source::OwnNode { .. } => self.facts(client, server),
+            Source::Masqueraded { node, address } => of_node(node, address),
+            Source::Forwarded { node, gateway } => Facts { who: Who::Anonymous, ..of_node(node, gateway) },
+            Source::NodeSocket { node, gateway, addresses } => {
+                Facts { addresses: [&[*gateway], &addresses[..]].concat(), ..of_node(node, gateway) }
             }
         };
-        evaluation.allowed |= self.is_to_itself(client);
+        let mut evaluation = self.evaluate(server, Direction::Ingress, &facts, path.port.into());
+        let is_from_its_node = matches!(path.source, Source::OwnNode { .. });
+        evaluation.allowed |= is_from_its_node || path.is_to_itself(client);
         evaluation
     }
 
-    /// A pod may always reach itself. Two ends of one workload without addresses count as different replicas.
+    /// The specs that affect a pod or a node in this direction.
+    pub fn selecting(
+        &self,
+        subject: &Party,
+        direction: Direction,
+    ) -> impl Iterator<Item = (&PolicyName, &Spec)> {
+        let who = self.facts(subject, subject).who;
+        let is_subject = matches!(who, Who::Pod(..) | Who::Node { .. });
+        self.policies.selecting(who).filter(move |(_, spec)| is_subject && spec.affects(direction))
+    }
+
+    fn node(&self, name: &str) -> Option<&Node> {
+        self.network.nodes.get(&Name::new("", name))
+    }
+
+    fn facts(&self, party: &Party, subject: &Party) -> Facts<'_> {
+        let ipcache = &self.network.ipcache;
+        let mut pod_cidrs = self.network.nodes.values().flat_map(|node| &node.pod_cidrs);
+        let who = match (party.pod.as_ref().and_then(|name| ipcache.pod(name)), &party.node, party.address) {
+            (Some(cached), ..) => Who::pod(&cached.pod.profile, ipcache),
+            (None, Some(name), _) => Who::Node {
+                labels: self.node(name).map_or(&self.no_labels, |node| &node.labels),
+                is_local: party.node == subject.node,
+            },
+            (None, None, Some(address)) if pod_cidrs.any(|cidr| cidr.contains(&address)) => Who::UnknownPod,
+            (None, None, Some(_)) => Who::Outsider,
+            (None, None, None) => Who::Anonymous,
+        };
+        let family = party.address.or(subject.address).map_or(Family::V4, Family::of);
+        Facts { who, addresses: party.address.into_iter().collect(), family, name: None }
+    }
+
+    fn evaluate(
+        &self,
+        subject: &Party,
+        direction: Direction,
+        peer: &Facts,
+        port: ProtocolPort,
+    ) -> Evaluation {
+        let mut evaluation = Evaluation::default();
+        let mut rules = Vec::new();
+        for (name, spec) in self.selecting(subject, direction) {
+            evaluation.is_selected = true;
+            evaluation.isolated_by.extend(spec.isolates.contains(&direction).then(|| name.clone()));
+            rules.extend(spec.rules(direction).map(|rule| rule.resolved(self.policies, &self.services)));
+        }
+        evaluation.isolated_by.dedup();
+        if let Some(node) =
+            subject.node.as_deref().filter(|_| subject.pod.is_none()).and_then(|it| self.node(it))
+        {
+            let of_api = self.services.slices_of(&Name::new("default", "kubernetes"));
+            let servers = of_api.into_iter().flat_map(|slice| slice.sockets()).collect();
+            let exemptions = exemptions::of_node(node, &self.network.settings, &servers, &BTreeSet::new());
+            rules.extend(
+                exemptions.into_iter().filter(|it| evaluation.is_selected && it.name.direction == direction),
+            );
+        }
+        let set = RuleSet::new(rules, !evaluation.isolated_by.is_empty());
+
+        let own = self.facts(subject, subject).who;
+        let receiver = if direction == Direction::Ingress { own } else { peer.who };
+        let with_port = set.rules.iter().map(|rule| (has_port(rule, receiver, port), rule));
+        let with_port: Vec<_> = with_port.filter(|(is_match, _)| *is_match != Match::No).collect();
+        let matching = with_port.iter().map(|&(is_match, rule)| (is_match.min(has_peer(rule, peer)), rule));
+        let (matching, others): (Vec<_>, Vec<_>) = matching.partition(|(is_match, _)| *is_match != Match::No);
+        let verdict = set.decide(&matching, port);
+
+        let allowing = verdict.allowing_rule(peer.name);
+        evaluation.allowed = verdict.allowed || allowing.is_some();
+        evaluation.decided_by = allowing.or(verdict.rule.as_ref()).cloned();
+        let allows_too = |(is_match, rule): &&(Match, &Rule)| {
+            let is_plain =
+                rule.action == Action::Allow && *is_match == Match::Yes && rule.condition.is_none();
+            allowing.is_some_and(|first| *first == rule.name || (is_plain && first.tier == rule.name.tier))
+        };
+        evaluation.allowed_by =
+            matching.iter().filter(allows_too).map(|(_, rule)| rule.name.clone()).collect();
+        evaluation.allowed_by.dedup();
+        let undecided = others.iter().filter(|(_, rule)| could_hold(rule, peer));
+        evaluation.undecided = undecided.map(|(_, rule)| (rule.action, rule.name.clone())).collect();
+        evaluation.may_not_look_up = peer.name.is_some_and(|name| refuses_lookup(&set, name));
+        evaluation
+    }
+}
+
+impl Path {
+    /// A pod or a node may always reach itself. Two ends of one workload without addresses count as different
+    /// replicas.
     pub fn is_to_itself(&self, client: &Party) -> bool {
         let stays = matches!(self.source, Source::Client | Source::Hairpin { .. });
-        stays && client.address.is_some() && client.address == self.server.address
+        let is_one_node = client.node.is_some()
+            && (&client.node, &client.pod) == (&self.server.node, &None)
+            && self.server.pod.is_none();
+        stays && (is_one_node || (client.address.is_some() && client.address == self.server.address))
     }
 }
 
-impl Evaluation {
-    fn or(mut self, other: Self) -> Self {
-        self.allowed |= other.allowed;
-        self.allowed_by.extend(other.allowed_by);
-        self.allowed_by.sort();
-        self.allowed_by.dedup();
-        self
-    }
-}
-
-impl Query<'_> {
-    /// `Egress` evaluates the client's policies, and `Ingress` the server's.
-    pub fn evaluate(&self, direction: Direction, policies: &Policies, ipcache: &IpCache) -> Evaluation {
-        let (subject, peer) = match direction {
-            Direction::Egress => (self.from, self.to),
-            Direction::Ingress => (self.to, self.from),
-        };
-        let Some(cached) = subject.pod.and_then(|name| ipcache.pod(name)) else {
-            return Evaluation { allowed: true, ..Evaluation::default() };
-        };
-        let family = subject.address.or(peer.address).map_or(Family::V4, Family::of);
-        let [subject_address, peer_address] = [(subject, 1), (peer, 2)]
-            .map(|(end, number)| end.address.unwrap_or(placeholder_address(family, number)));
-        let local = [(subject.pod, &subject_address), (peer.pod, &peer_address)].map(|(name, address)| {
-            Some(LocalEndpoint { name: name?, uid: None, addresses: slice::from_ref(address) })
-        });
-        let ipcache = ipcache.excerpt(subject.pod.into_iter().chain(peer.pod));
-        let allow = |rule: Rule| {
-            let (mut policies, mut compiler) =
-                (Policies::default(), Compiler::new(Capacities::default().policy));
-            let (ingress, egress) = (Some(vec![rule.clone()]), Some(vec![rule]));
-            policies
-                .apply(Change::Applied(cached.name.clone(), Policy { ingress, egress, ..Policy::default() }));
-            compiler.compile(&policies, &ipcache, &Changes::default(), local.into_iter().flatten());
-            compiler.tables.allow(subject_address, direction, peer_address, self.port)
-        };
-
-        let mut evaluation = Evaluation::default();
-        for (name, policy) in policies.isolating(&cached.pod.profile, direction) {
-            evaluation.isolated_by.push(name.clone());
-            for (index, rule) in policy.rules(direction).into_iter().flatten().enumerate() {
-                let assuming = |inside| {
-                    if peer.address.is_some() { rule.clone() } else { assume_ip_blocks(rule, inside) }
-                };
-                if allow(assuming(false)) {
-                    evaluation.allowed_by.push((name.clone(), index));
-                } else if peer.address.is_none() && allow(assuming(true)) {
-                    evaluation.undecided.push((name.clone(), index));
-                }
-            }
+fn has_port(rule: &Rule, receiver: Who, port: ProtocolPort) -> Match {
+    let named = if let Who::Pod(profile, _) = receiver { &profile.ports[..] } else { &[] };
+    let matches = |own: &Port| match (own, receiver) {
+        (Port::Named(protocol, _), Who::UnknownPod) => {
+            Match::Maybe.min(protocol.is_none_or(|it| it as u8 == port.protocol()).into())
         }
-        evaluation.allowed = evaluation.isolated_by.is_empty() || !evaluation.allowed_by.is_empty();
-        evaluation
-    }
-}
-
-/// Any address will do once [`assume_ip_blocks`] has removed the rule's dependence on it.
-fn placeholder_address(family: Family, number: u8) -> IpAddr {
-    match family {
-        Family::V4 => [192, 0, 2, number].into(),
-        Family::V6 => [0x2001, 0xdb8, 0, 0, 0, 0, 0, number.into()].into(),
-    }
-}
-
-/// Rewrites a rule for a peer of unknown address, assuming that it is `inside` every `ipBlock`, or outside all but
-/// those of a whole family.
-fn assume_ip_blocks(rule: &Rule, inside: bool) -> Rule {
-    let decide = |peer: &Peer| match peer {
-        Peer::Block { range, except } if range.prefix_len() > 0 || !except.is_empty() => {
-            inside.then(|| Peer::Block { range: Family::of(range.addr()).everything(), except: Vec::new() })
-        }
-        certain => Some(certain.clone()),
+        _ => own.ranges(named).any(|range| range.contains(&port.0)).into(),
     };
-    let peers = rule.peers.as_ref().map(|peers| peers.iter().filter_map(decide).collect());
-    Rule { peers, ports: rule.ports.clone() }
+    rule.ports.iter().map(matches).max().unwrap_or(Match::No)
+}
+
+fn has_peer(rule: &Rule, facts: &Facts) -> Match {
+    let covers = |peer: &Peer| match (&facts.addresses[..], peer, facts.who) {
+        // A name is taken for a public address, which the usual exceptions leave in.
+        ([], Peer::Block(block), Who::Anonymous) => block.range == facts.family.everything(),
+        ([], ..) => peer.covers(facts.who, &facts.family.everything()) && !could_be_in(peer, facts.who),
+        (addresses, ..) => addresses.iter().any(|address| {
+            let is_node_local = matches!(facts.who, Who::Node { .. }) && !is_routable(*address);
+            peer.covers(if is_node_local { Who::Outsider } else { facts.who }, &IpNet::from(*address))
+        }),
+    };
+    let matches = |peer: &Peer| peer.selects(facts.who).max(covers(peer).into());
+    rule.peers.as_ref().map_or(Match::Yes, |peers| peers.iter().map(matches).max().unwrap_or(Match::No))
+}
+
+fn could_hold(rule: &Rule, facts: &Facts) -> bool {
+    let mut peers = rule.peers.iter().flat_map(|peers| peers.iter());
+    facts.addresses.is_empty() && peers.any(|peer| could_be_in(peer, facts.who))
+}
+
+/// Whether it depends on the address, which is not known.
+fn could_be_in(peer: &Peer, who: Who) -> bool {
+    match (peer, who) {
+        (Peer::Block(block), _) => block.range.prefix_len() > 0 || !block.except.is_empty(),
+        (Peer::Outside(block), Who::Anonymous) => block.range.prefix_len() > 0,
+        _ => false,
+    }
+}
+
+fn refuses_lookup(set: &RuleSet, name: &str) -> bool {
+    let filters = set.rules.iter().filter_map(|rule| match &rule.condition {
+        Some(Condition::Lookup(names)) => Some(names.matches(name)),
+        _ => None,
+    });
+    filters.reduce(|a, b| a || b) == Some(false)
 }

@@ -19,7 +19,7 @@ pub use admission::PROXY_HEALTH_PORT;
 pub use backends::Topology;
 pub use balanced::Balanced;
 pub use frontends::{Balancing, Clients, Frontend, FrontendKey, HostPort};
-pub use owner::Owner;
+pub use owner::{Owner, is_kubernetes_service};
 pub use quota::Cut;
 pub use table::{HealthCheck, ServiceTable};
 

@@ -38,6 +38,6 @@ impl fmt::Display for Owner {
     }
 }
 
-pub(super) fn is_kubernetes_service(service: &Name) -> bool {
+pub fn is_kubernetes_service(service: &Name) -> bool {
     (&*service.namespace, &*service.name) == ("default", "kubernetes")
 }

@@ -219,6 +219,14 @@ impl ServiceTable {
         self.services.get(name).map(|(_, service)| &**service)
     }
 
+    pub fn named_service(&self, name: &Name) -> Option<(&Name, &Service)> {
+        self.services.get_key_value(name).map(|(name, (_, service))| (name, &**service))
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = (&Name, &Service)> {
+        self.services.iter().map(|(name, (_, service))| (name, &**service))
+    }
+
     /// The Service behind a frontend; `None` for a pod's host port.
     pub fn service_at(&self, key: &FrontendKey) -> Option<(&Name, &Service)> {
         let owner = self.owner_of(key)?;
@@ -376,7 +384,7 @@ impl ServiceTable {
         evaluated
     }
 
-    fn slices_of(&self, service: &Name) -> Vec<&EndpointSlice> {
+    pub fn slices_of(&self, service: &Name) -> Vec<&EndpointSlice> {
         let names = self.slices_by_service.get(service).into_iter().flatten();
         names.filter_map(|name| self.slices.get(name)).map(|slice| &**slice).collect()
     }

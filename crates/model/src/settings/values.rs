@@ -46,7 +46,7 @@ pub struct Settings {
     pub load_balancer: LoadBalancer,
     pub bgp: Bgp,
     pub vip: Vip,
-    /// Report what NetworkPolicies would deny, and let it through.
+    /// Report what policies would deny, and let it through.
     pub policy_audit_mode: bool,
     pub encryption: Encryption,
     pub hubble: Hubble,

@@ -10,7 +10,7 @@ use crate::support::explain_failure;
 
 pub static TUNNEL: Shared = Shared::new(|| {
     let metrics = ["dns:query;ignoreAAAA", "drop:sourceContext=namespace", "tcp", "flow", "icmp", "http"];
-    json!({"routingMode": "tunnel", "hubble": {"http": {"enabled": true}, "metrics": {"enabled": metrics}}})
+    json!({"routingMode": "tunnel", "crds": {"cilium": true, "clusterNetworkPolicy": true}, "hubble": {"http": {"enabled": true}, "metrics": {"enabled": metrics}}})
 });
 
 pub static NATIVE: Shared = Shared::new(|| {

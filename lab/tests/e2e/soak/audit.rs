@@ -23,7 +23,7 @@ pub fn everything(lab: &Lab, round: usize) -> Result<usize> {
         let mut cluster = Cluster {
             namespaces: api.list("/api/v1/namespaces")?,
             policies: api.list("/apis/networking.k8s.io/v1/networkpolicies")?,
-            pods: Vec::new(),
+            ..Cluster::default()
         };
         for namespace in NAMESPACES {
             cluster.pods.extend(api.list(&format!("/api/v1/namespaces/{namespace}/pods"))?);

@@ -5,6 +5,7 @@ mod connectivity;
 mod policy;
 mod probe;
 mod status;
+mod window;
 
 use std::process::ExitCode;
 
@@ -23,7 +24,7 @@ pub enum Command {
     ///
     /// Exits with 0 if every session is established, and with 1 otherwise.
     Bgp(bgp::Args),
-    /// Ask about NetworkPolicies
+    /// Ask about network policies
     #[command(subcommand)]
     Policy(policy::Command),
     /// What the pods of `connectivity` run

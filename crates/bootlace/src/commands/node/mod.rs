@@ -35,6 +35,9 @@ pub enum Command {
         #[arg(long, env = "BOOTLACE_SETTINGS", default_value = "{}", hide_env_values = true)]
         settings: String,
     },
+    /// Run the DNS proxy; the agent does this
+    #[command(hide = true)]
+    DnsProxy { policy: std::path::PathBuf },
 }
 
 impl Command {
@@ -44,6 +47,7 @@ impl Command {
             Self::Cleanup { cni_bin_path, cni_conf_path } => {
                 clean_up(&Cni { bin_path: cni_bin_path, conf_path: cni_conf_path, ..Cni::default() })
             }
+            Self::DnsProxy { policy } => bootlace_dns::run(&policy).map(|()| ExitCode::SUCCESS),
             Self::Agent { node_name, pod_name, pod_namespace, settings } => {
                 let identity =
                     Identity { node: Name::new("", &node_name), pod: Name::new(&pod_namespace, &pod_name) };

@@ -16,6 +16,7 @@ use bootlace_inspect::installation;
 use tokio::io::DuplexStream;
 use tokio::net::TcpListener;
 
+pub use self::render::Narrator;
 use super::output::note;
 
 #[derive(clap::Subcommand)]

@@ -1,9 +1,9 @@
-//! Policy together with conntrack, Services, host sockets, updates and full maps.
+//! Policy together with conntrack, Services, host sockets and updates.
 
 use std::net::Ipv4Addr;
 use std::thread;
 
-use bootlace_datapath::bpf::{Maps, WriteError};
+use bootlace_datapath::bpf::Maps;
 use bootlace_datapath::layout::{MARK_SEEN, TALLY_AUDITED};
 use bootlace_lab_policies::Cluster;
 use bootlace_model::net::Family;
@@ -16,14 +16,14 @@ use crate::fixture::bench::Hook::{self, *};
 use crate::fixture::bench::Verdict::{self, *};
 use crate::fixture::bench::{Bench, on_the_bench};
 use crate::fixture::packet::{ACK, Body, FIN, Packet, SYN};
-use crate::fixture::policy::{Enforcer, pod_object};
+use crate::fixture::policy::{Enforcer, node_object, pod_object};
 
 pub const NO_INGRESS: Verdict = Dropped("policy_ingress");
 pub const NO_EGRESS: Verdict = Dropped("policy_egress");
-const FAR_CLIENT: SocketAddrV4 = at(FAR_POD, 40_000);
+pub const FAR_CLIENT: SocketAddrV4 = at(FAR_POD, 40_000);
 
 /// Each pod has the label `is`, with its IPv4 address.
-fn is(pod: Ipv4Addr) -> Value {
+pub fn is(pod: Ipv4Addr) -> Value {
     json!({"matchLabels": {"is": pod}})
 }
 
@@ -40,7 +40,9 @@ fn only(direction: &str, peer: Ipv4Addr) -> Value {
 
 pub fn shop(policies: &[Value]) -> Cluster {
     let pods = [POD, NEIGHBOUR, FAR_POD].map(|pod| pod_object(pod, "shop", json!({"is": pod}), json!([])));
-    Cluster { namespaces: Vec::new(), pods: pods.into(), policies: policies.into() }
+    let namespaces = vec![json!({"metadata": {"name": "shop"}})];
+    let nodes = [1, 2].map(|number| node_object(number, json!({"is": number.to_string()}))).into();
+    Cluster { namespaces, nodes, pods: pods.into(), policies: policies.into() }
 }
 
 pub fn enforce(bench: &Bench, policies: &[Value]) {
@@ -48,7 +50,7 @@ pub fn enforce(bench: &Bench, policies: &[Value]) {
 }
 
 #[track_caller]
-fn assert_verdicts(bench: &mut Bench, rows: &[(Hook, &Packet, Verdict)]) {
+pub fn assert_verdicts(bench: &mut Bench, rows: &[(Hook, &Packet, Verdict)]) {
     for (row, (hook, packet, verdict)) in rows.iter().enumerate() {
         assert_eq!(bench.send(*hook, packet).verdict, *verdict, "row {row}: {} {packet:?}", bench.family);
     }
@@ -268,7 +270,7 @@ fn audit_mode_counts_each_flow_once_and_lets_it_through() {
         let audited = |maps: &Maps| maps.tallies.get(&TALLY_AUDITED).unwrap();
         let (before, closed) = (audited(&bench.node.maps), [isolate(NEIGHBOUR, json!([]), json!([]))]);
         let mut enforcer = Enforcer::new(&bench.node);
-        enforcer.audit = true;
+        enforcer.options.audit = true;
         let request = Packet::first(Tcp, FAR_CLIENT, BACKEND);
         for packet in [&request, &request.next()] {
             enforcer.enforce(&shop(&closed)).unwrap();
@@ -307,34 +309,5 @@ fn policy_changes_are_atomic() {
                 );
             }
         });
-    });
-}
-
-#[test]
-fn a_full_map_denies_and_is_named() {
-    let mut bench = Bench::new();
-    bench.node.settings.bpf.policy = 8;
-    bench.upgrade(|_, _| {});
-    bench.run(|bench| {
-        let range = |address| ipnet::IpNet::from(bench.family.ip(address));
-        let block = json!({"cidr": bench.family.everything(), "except": [range(OUTSIDER)]});
-        let policy = isolate(NEIGHBOUR, json!([{"from": [{"ipBlock": block}]}]), json!([]));
-        let mut enforcer = Enforcer::new(&bench.node);
-        let full = Err(WriteError::Full { map: "policy_identities", capacity: 8 });
-        assert_eq!(enforcer.enforce(&shop(&[policy])), full);
-        assert_verdicts(
-            bench,
-            &[
-                (FromUplink, &Packet::first(Tcp, OUTSIDE_CLIENT, BACKEND), NO_INGRESS),
-                (FromUplink, &Packet::first(Tcp, FAR_CLIENT, at(POD, 80)), Delivered(POD)),
-            ],
-        );
-
-        let modest = isolate(NEIGHBOUR, only("from", FAR_POD), json!([]));
-        assert_eq!(enforcer.enforce(&shop(&[modest])), Ok(()));
-        assert_verdicts(
-            bench,
-            &[(FromUplink, &Packet::first(Tcp, FAR_CLIENT, BACKEND), Delivered(NEIGHBOUR))],
-        );
     });
 }

@@ -1,11 +1,11 @@
 //! The compiler, the maps and the programs against a naive evaluator, through one long history of changes.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use bootlace_lab_policies::{Cluster, Dice};
 use bootlace_model::net::Family;
-use bootlace_model::policy::Direction;
-use bootlace_model::policy::verdict::{End, Query};
+use bootlace_model::policy::path::{Path, Source};
+use bootlace_model::policy::verdict::Evaluator;
 use serde_json::{Value, json};
 
 use super::*;
@@ -14,7 +14,7 @@ use crate::fixture::bench::Hook::{self, ForwardedToPod, FromPod, FromUplink};
 use crate::fixture::bench::Verdict::{self, Dropped};
 use crate::fixture::bench::{Bench, PODS, on_the_bench};
 use crate::fixture::packet::Packet;
-use crate::fixture::policy::{Enforcer, pod_object};
+use crate::fixture::policy::{Enforcer, node_object, pod_object};
 
 const NAMESPACES: [&str; 3] = ["x", "y", "z"];
 const PORTS: [u16; 5] = [1, 80, 443, 8080, 65_535];
@@ -52,6 +52,7 @@ impl History {
         };
         let mut history = Self { dice, cluster: Cluster::default(), local, remote, all };
         history.cluster.namespaces = NAMESPACES.map(|name| history.namespace(name)).into();
+        history.cluster.nodes = [1, 2].map(|number| node_object(number, history.dice.labels())).into();
         local.into_iter().chain(remote).for_each(|address| history.replace_pod(address));
         history
     }
@@ -80,7 +81,7 @@ impl History {
     fn change_policies(&mut self, round: usize) {
         self.cluster.policies.retain(|_| self.dice.rng.u8(..3) > 0);
         for number in 0..self.dice.rng.u8(1..=3) {
-            self.cluster.policies.push(self.dice.policy(&format!("p{round}-{number}")));
+            self.cluster.policies.push(self.dice.any_policy(&format!("p{round}-{number}")));
         }
     }
 
@@ -88,6 +89,7 @@ impl History {
         let (pods, namespace) = ([&self.local[..], &self.remote].concat(), self.dice.rng.usize(..12));
         match NAMESPACES.get(namespace) {
             Some(name) => self.cluster.namespaces[namespace] = self.namespace(name),
+            None if namespace == 11 => self.cluster.nodes[1] = node_object(2, self.dice.labels()),
             None => {
                 let address = self.pick(&pods);
                 self.replace_pod(address);
@@ -111,7 +113,18 @@ impl History {
             self.cluster.allows_egress(from, to, port, &protocol.to_string()),
             self.cluster.allows_ingress(from, to, port, &protocol.to_string()),
         ];
-        let expected = match [0, 1].map(|end| naive[end] || !self.local.contains(&ends[end])) {
+        // A rule that could deny a pod whose labels are not known does, so there the naive verdict is only a bound.
+        let is_unknown = [from, to].iter().any(|end| self.cluster.is_unknown_pod(*end));
+        let offline = (is_unknown || self.dice.rng.u8(..16) == 0)
+            .then(|| evaluate(enforcer, from, to, (port, protocol)));
+        let decided = offline.unwrap_or(naive);
+        let agrees = |end: usize| decided[end] == naive[end] || (is_unknown && naive[end]);
+        assert!(
+            agrees(0) && agrees(1),
+            "`policy verdict` {decided:?} on {port}/{protocol}, {from} to {to}: {}",
+            self.describe()
+        );
+        let expected = match [0, 1].map(|end| decided[end] || !self.local.contains(&ends[end])) {
             [false, _] => "policy_egress",
             [_, false] => "policy_ingress",
             _ => "allowed",
@@ -122,7 +135,8 @@ impl History {
         // Without its SYN, a connection is picked up only if it could have been opened from either end.
         let needs_syn = protocol != Protocol::Udp
             && expected == "allowed"
-            && !(self.cluster.allows_egress(to, from, 40_000, &protocol.to_string())
+            && !(!is_unknown
+                && self.cluster.allows_egress(to, from, 40_000, &protocol.to_string())
                 && self.cluster.allows_ingress(to, from, 40_000, &protocol.to_string()));
         let request = if self.dice.rng.bool() && !needs_syn { first.next() } else { first };
         let hook = match self.entrance(ends[0]) {
@@ -135,26 +149,27 @@ impl History {
             let reply = bench.send(self.entrance(ends[1]), &request.reply());
             assert_eq!(name_of(reply.verdict), "allowed", "the reply: {}", scenario());
         }
-
-        if from != to && self.dice.rng.u8(..16) == 0 {
-            let end = |address| End { pod: enforcer.name_at(address), address: Some(address) };
-            let query = Query { from: end(from), to: end(to), port: (port, protocol) };
-            let answers = [Direction::Egress, Direction::Ingress]
-                .map(|direction| query.evaluate(direction, &enforcer.policies, &enforcer.ipcache).allowed);
-            assert_eq!(
-                answers,
-                naive,
-                "`policy verdict` on {port}/{protocol}, {from} to {to}: {}",
-                self.describe()
-            );
-        }
         expected
     }
 
     fn describe(&self) -> Value {
-        let Cluster { namespaces, pods, policies } = &self.cluster;
-        json!({"namespaces": namespaces, "pods": pods, "policies": policies})
+        let Cluster { namespaces, nodes, pods, policies } = &self.cluster;
+        json!({"namespaces": namespaces, "nodes": nodes, "pods": pods, "policies": policies})
     }
+}
+
+/// What `policy verdict` says of egress and of ingress.
+fn evaluate(
+    Enforcer { network, policies, .. }: &Enforcer,
+    from: IpAddr,
+    to: IpAddr,
+    port: (u16, Protocol),
+) -> [bool; 2] {
+    let [client, server] = [from, to].map(|end| network.party_at(end));
+    let path =
+        Path { through: None, egress: vec![(server.clone(), port.0)], server, port, source: Source::Client };
+    let evaluator = Evaluator::new(policies, network);
+    [evaluator.egress(&client, &path, None).allowed, evaluator.ingress(&client, &path).allowed]
 }
 
 #[test]

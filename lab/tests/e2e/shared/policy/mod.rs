@@ -1,10 +1,13 @@
-//! NetworkPolicy on real pods. Each test has its own namespaces, so it disturbs no other.
+//! Policies on real pods. Each test has its own namespaces, so it disturbs no other.
 
 mod lifecycle;
 mod matrix;
+mod names;
+mod nodes;
 mod paths;
 pub mod probe;
 mod rounds;
+mod tools;
 mod verdict;
 
 use std::io;
@@ -36,6 +39,12 @@ fn isolate(namespace: &str, app: &str, ingress: Value, egress: Value) -> Value {
         "metadata": {"name": app, "namespace": namespace},
         "spec": {"podSelector": app_is(app), "policyTypes": ["Ingress", "Egress"], "ingress": ingress, "egress": egress},
     })
+}
+
+/// For the pod `app`.
+fn cilium(namespace: &str, app: &str, mut spec: Value) -> Value {
+    spec["endpointSelector"] = app_is(app);
+    json!({"apiVersion": "cilium.io/v2", "kind": "CiliumNetworkPolicy", "metadata": {"name": app, "namespace": namespace}, "spec": spec})
 }
 
 fn app_is(app: &str) -> Value {

@@ -1,5 +1,7 @@
 //! Generates valid objects, from so few label keys and values that selectors often match.
 
+mod other_kinds;
+
 use std::net::IpAddr;
 
 use fastrand::Rng;
