@@ -21,6 +21,7 @@ mod testing;
 mod wire;
 
 pub use metrics::Metrics;
+pub use recent::Recent;
 pub use recorder::{Batch, Event, Recorder};
 pub use relay::Relay;
 pub use store::Store;

@@ -1,7 +1,7 @@
 //! A flow as a node keeps it: small, with names shared rather than copied.
 
 use std::borrow::Cow;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use bootlace_model::objects::Name;
@@ -25,10 +25,18 @@ pub struct Record {
     pub destination: End,
     pub transport: Transport,
     pub is_reply: bool,
-    /// The Service that the client dialled.
-    pub service: Option<Arc<Name>>,
+    /// The client's address is that of another node, which has reported the real client.
+    pub is_forwarded_by_peer: bool,
+    pub service: Option<Arc<Frontend>>,
     pub verdicts: Verdicts,
     pub application: Option<Box<Application>>,
+}
+
+/// The Service that a client dialled, and where.
+#[derive(Debug)]
+pub struct Frontend {
+    pub name: Name,
+    pub address: SocketAddr,
 }
 
 /// Those of the policies of this node's ends, for a connection's start and for a denial.
@@ -162,7 +170,7 @@ impl Record {
 
     /// The Service stands on the server's side.
     pub(crate) fn service_at(&self, side: Side) -> Option<&Name> {
-        self.service.as_deref().filter(|_| self.is_reply == (side == Side::Source))
+        self.service.as_ref().map(|service| &service.name).filter(|_| self.is_reply == (side == Side::Source))
     }
 
     pub(crate) fn denial(&self) -> Option<&Denial> {

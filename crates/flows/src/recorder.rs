@@ -4,13 +4,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use bootlace_model::objects::Name;
-
 use crate::api::flow::LostEventSource;
 use crate::api::{SECOND, now};
 use crate::party::Party;
 use crate::recent::Recent;
-use crate::record::{Application, Kind, Message, Record, Transport};
+use crate::record::{Application, Frontend, Kind, Message, Record, Transport};
 use crate::store::Store;
 use crate::wire::{dns, http};
 
@@ -46,7 +44,7 @@ struct Connection {
 
 pub struct Recorder {
     store: Arc<Store>,
-    services: Recent<Connection, Arc<Name>>,
+    services: Recent<Connection, Arc<Frontend>>,
     /// When each unanswered query was sent, by its ID.
     queries: Recent<(Connection, u16), u64>,
     requests: Recent<Connection, (u64, Option<Arc<http::Request>>)>,

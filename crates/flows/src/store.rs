@@ -175,7 +175,7 @@ impl Store {
         let history = lock(&self.history);
         let mut seen = BTreeSet::new();
         for flow in history.flows() {
-            let of_service = flow.service.as_ref().map_or("", |service| &service.namespace);
+            let of_service = flow.service.as_ref().map_or("", |service| &service.name.namespace);
             seen.extend([flow.source.party.namespace(), flow.destination.party.namespace(), of_service]);
         }
         seen.into_iter().filter(|namespace| !namespace.is_empty()).map(String::from).collect()

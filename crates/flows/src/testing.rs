@@ -17,7 +17,7 @@ use crate::api::observer::GetFlowsRequest;
 use crate::drops::{Denial, Reason, SourceNat};
 use crate::filter::Query;
 use crate::party::Party;
-use crate::record::{End, Kind, Record, Transport};
+use crate::record::{End, Frontend, Kind, Record, Transport};
 use crate::{Batch, Event, Metrics, Recorder, Store};
 
 pub const TIME: u64 = 1_700_000_000 * SECOND;
@@ -40,7 +40,10 @@ pub fn syn() -> Record {
         destination: End { address: [10, 42, 1, 7].into(), port: 8080, party: server },
         transport: Transport::Tcp { flags: 0x02 },
         is_reply: false,
-        service: Some(Name::new("data", "db").into()),
+        is_forwarded_by_peer: false,
+        service: Some(
+            Frontend { name: Name::new("data", "db"), address: ([10, 43, 0, 9], 80).into() }.into(),
+        ),
         verdicts: Default::default(),
         application: None,
     }

@@ -12,7 +12,7 @@ use bootlace_flows::api::flow::TrafficDirection;
 use bootlace_flows::api::now;
 use bootlace_flows::drops::{self, Denial, Reason, SourceNat};
 use bootlace_flows::party::Party;
-use bootlace_flows::record::{End, Kind, Record, Transport, Verdicts};
+use bootlace_flows::record::{End, Frontend, Kind, Record, Transport, Verdicts};
 use bootlace_model::endpoints::Endpoint;
 use bootlace_model::net::{Family, Protocol, gateway_ip};
 use bootlace_model::network::RangeKind;
@@ -42,7 +42,7 @@ pub struct Enricher<'a> {
     lists: &'a mut PolicyLists,
     /// The time at which the events' clock began.
     booted_at: u64,
-    services: HashMap<FrontendKey, Option<Arc<Name>>>,
+    services: HashMap<FrontendKey, Option<Arc<Frontend>>>,
     policies: HashMap<(IpAddr, Direction), Arc<[PolicyName]>>,
     /// By client and server.
     verdicts: HashMap<([IpAddr; 2], Role, ProtocolPort), Verdicts>,
@@ -98,6 +98,10 @@ impl<'a> Enricher<'a> {
         if service.is_some() && is_frontend && matches!(destination.party, Party::World(_)) {
             destination.party = Party::Unknown;
         }
+        let client = if has(layout::EVENT_IS_REPLY) { &destination } else { &source };
+        let is_forwarded_by_peer = matches!(client.party, Party::Node(_))
+            && !has(layout::EVENT_IS_FROM_PEER_HOST)
+            && is_for_pods(self.node, client.address);
         Some(Record {
             time: self.booted_at + event.time,
             kind,
@@ -105,6 +109,7 @@ impl<'a> Enricher<'a> {
             destination,
             transport: transport(event),
             is_reply: has(layout::EVENT_IS_REPLY),
+            is_forwarded_by_peer,
             service,
             verdicts,
             application: None,
@@ -126,7 +131,7 @@ impl<'a> Enricher<'a> {
         dialled: SocketAddr,
         protocol: Option<Protocol>,
         may_be_node: bool,
-    ) -> Option<Arc<Name>> {
+    ) -> Option<Arc<Frontend>> {
         let exact =
             FrontendKey { address: dialled.ip(), port: protocol.map(|protocol| (dialled.port(), protocol)) };
         let find = || {
@@ -135,7 +140,7 @@ impl<'a> Enricher<'a> {
                 .into_iter()
                 .chain(may_be_node.then_some(node_port));
             keys.filter_map(|key| self.node.cluster.services.service_at(&key))
-                .map(|(name, _)| name.clone().into())
+                .map(|(name, _)| Frontend { name: name.clone(), address: dialled }.into())
                 .next()
         };
         self.services.entry(exact).or_insert_with(find).clone()
