@@ -116,6 +116,16 @@ impl<'a> Enricher<'a> {
         })
     }
 
+    /// Whether it is a health probe between this node and a peer. Those are dropped whenever one node learns of
+    /// the other first, and `status` reports the losses that last.
+    pub fn is_probe(&self, record: &Record) -> bool {
+        let ends = [&record.source, &record.destination];
+        let probe_ports = layout::PROBE_PORT..=layout::SYNC_PROBE_PORT;
+        ends.iter().any(|end| probe_ports.contains(&end.port.into()))
+            && ends.iter().any(|end| self.node.local().gateway_ip(end.address) == Some(end.address))
+            && ends.iter().all(|end| end.party.pod().is_none())
+    }
+
     fn end(&mut self, address: IpAddr, port: u16) -> End {
         let node = self.node;
         let party = match node.cluster.ipcache.pod_at(address) {

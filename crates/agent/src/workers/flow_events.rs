@@ -77,6 +77,7 @@ impl Reader {
         let mut enricher = Enricher::new(&node, &mut self.lists);
         let has_more = self.ring.drain(BATCH, |event, payload| {
             match enricher.record(event).filter(|_| event.time >= oldest) {
+                Some(record) if enricher.is_probe(&record) => {}
                 Some(record) => events.push(bootlace_flows::Event { record, payload: payload.into() }),
                 None => self.lost_here += 1,
             }
