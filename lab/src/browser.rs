@@ -33,7 +33,7 @@ const FLAGS: [&str; 12] = [
 const WITH_PIPE: &str = r#"exec "$@" 3<&0 4<&0 </dev/null"#;
 const PATIENCE: Duration = Duration::from_secs(90);
 
-/// One tab of 1440 by 900 pixels, which can reach only 127.0.0.1.
+/// One tab, at first of 1440 by 900 pixels, which can reach only 127.0.0.1.
 pub struct Browser {
     process: Child,
     pipe: BufReader<UnixStream>,
@@ -61,16 +61,53 @@ impl Browser {
 
         let (pipe, complaints, requests) = (BufReader::new(ours), Vec::new(), Vec::new());
         let mut browser = Self { process, pipe, tab: None, calls: 0, complaints, requests, _home: home };
-        let target = browser.call("Target.createTarget", json!({"url": "about:blank"}))?["targetId"].take();
-        let mut attached =
-            browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}))?;
-        browser.tab = Some(attached["sessionId"].take());
-        for domain in ["Runtime", "Log", "Network"] {
-            browser.call(&format!("{domain}.enable"), json!({}))?;
-        }
-        let window = json!({"width": 1440, "height": 900, "deviceScaleFactor": 1, "mobile": false});
-        browser.call("Emulation.setDeviceMetricsOverride", window)?;
+        let permissions = ["clipboardReadWrite", "clipboardSanitizedWrite"];
+        browser.call("Browser.grantPermissions", json!({"permissions": permissions}))?;
+        browser.new_tab()?;
         Ok(browser)
+    }
+
+    /// Closes the tab, and goes on in an empty one that has nothing of its session.
+    pub fn new_tab(&mut self) -> Result<()> {
+        if self.tab.is_some() {
+            self.call("Page.close", json!({}))?;
+        }
+        self.tab = None;
+        let target = self.call("Target.createTarget", json!({"url": "about:blank"}))?["targetId"].take();
+        let mut attached =
+            self.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}))?;
+        self.tab = Some(attached["sessionId"].take());
+        for domain in ["Runtime", "Log", "Network"] {
+            self.call(&format!("{domain}.enable"), json!({}))?;
+        }
+        // The clipboard serves only a page that has the focus.
+        self.call("Emulation.setFocusEmulationEnabled", json!({"enabled": true}))?;
+        self.resize(1440, 900)
+    }
+
+    pub fn resize(&mut self, width: u32, height: u32) -> Result<()> {
+        let window = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", window).map(drop)
+    }
+
+    /// Returns once the old document is gone.
+    pub fn reload(&mut self) -> Result<()> {
+        let before = self.evaluate("performance.timeOrigin")?;
+        self.call("Page.reload", json!({}))?;
+        wait_for("the page to reload", || {
+            ensure!(self.evaluate("performance.timeOrigin")? != before, "it has not");
+            Ok(())
+        })
+    }
+
+    /// Clicks on a button, and returns what that puts on the clipboard.
+    pub fn copy(&mut self, selector: &str) -> Result<String> {
+        self.evaluate("navigator.clipboard.writeText('')")?;
+        self.click(selector, "")?;
+        wait_for("the clipboard to fill", || {
+            let text = self.evaluate("navigator.clipboard.readText()")?;
+            Ok(text.as_str().filter(|text| !text.is_empty()).context("it is empty")?.into())
+        })
     }
 
     pub fn open(&mut self, url: &str) -> Result<()> {
@@ -86,8 +123,8 @@ impl Browser {
     }
 
     pub fn evaluate(&mut self, script: &str) -> Result<Value> {
-        let mut answer =
-            self.call("Runtime.evaluate", json!({"expression": script, "returnByValue": true}))?;
+        let request = json!({"expression": script, "returnByValue": true, "awaitPromise": true});
+        let mut answer = self.call("Runtime.evaluate", request)?;
         ensure!(answer["exceptionDetails"].is_null(), "{script}: {}", answer["result"]["description"]);
         Ok(answer["result"]["value"].take())
     }
@@ -104,6 +141,15 @@ impl Browser {
             let texts = self.texts(selector)?;
             let found = texts.iter().find(|text| words.iter().all(|word| text.contains(word)));
             found.cloned().with_context(|| format!("it shows {texts:#?}"))
+        })
+    }
+
+    /// Waits until a CSS selector matches so many visible elements.
+    pub fn await_count(&mut self, selector: &str, count: usize) -> Result<()> {
+        wait_for(&format!("{count} of {selector}"), || {
+            let texts = self.texts(selector)?;
+            ensure!(texts.len() == count, "there are {texts:#?}");
+            Ok(())
         })
     }
 
@@ -135,6 +181,7 @@ impl Browser {
             "Tab" => (9, ""),
             "Enter" => (13, "\r"),
             "Escape" => (27, ""),
+            "Home" => (36, ""),
             "ArrowDown" => (40, ""),
             "Backspace" => (8, ""),
             _ if key.len() == 1 => (0, key),

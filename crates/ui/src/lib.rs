@@ -1,17 +1,24 @@
 //! The server of `bootlace ui`.
 //!
 //! It keeps the recent traffic of the cluster, and answers the page in `web/` with what that should show:
-//! a map that is already laid out, the rows of the table, and the nodes.
+//! a map that is already laid out, the rows of the table, the nodes, and the addresses that they announce.
 
+mod addresses;
 mod board;
+mod clock;
 mod curves;
+mod filter;
 mod guard;
 mod layout;
+mod links;
 mod map;
 mod nodes;
 mod place;
+mod ports;
 mod routes;
 mod row;
+mod rule;
+mod sightings;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -23,6 +30,7 @@ use std::sync::Arc;
 
 use tokio::net::TcpListener;
 
+pub use addresses::LoadBalancer;
 pub use board::Board;
 use guard::Secret;
 pub use nodes::{NodeHealth, Survey};

@@ -8,8 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::clock::Millis;
+use crate::links::{LinkKind, Tally};
 use crate::place::{Kind, Place};
-use crate::traffic::{LinkKind, Tally, Traffic};
+use crate::ports::Port;
+use crate::traffic::Traffic;
 
 /// Boxes and lines that a window holds at a readable size.
 pub const READABLE: Budget = Budget { boxes: 30, lines: 50 };
@@ -49,8 +52,9 @@ pub struct Graph {
 pub struct Tile {
     #[serde(flatten)]
     pub place: Place,
-    /// Of all that passes here. The ports are those that it serves.
+    /// Of all that passes here.
     pub tally: Tally,
+    pub serves: Vec<Port>,
     /// The drops that were meant for this box.
     pub refused: u64,
     /// In a namespace.
@@ -81,8 +85,8 @@ impl Strand<'_> {
 }
 
 impl Graph {
-    pub fn new(traffic: &Traffic, scope: &Scope) -> Self {
-        let wanted = traffic.links().filter(|(link, _)| {
+    pub fn new(traffic: &Traffic, scope: &Scope, now: Millis) -> Self {
+        let wanted = traffic.links.iter().filter(|(link, _)| {
             (scope.chatter || link.kind != LinkKind::Chatter)
                 && link.path.touches(&scope.namespace, &scope.focus)
         });
@@ -104,6 +108,7 @@ impl Graph {
         let mut graph = Self::of(&strands, if scope.all { DRAWABLE } else { READABLE });
         for one in &mut graph.boxes {
             one.workloads = workloads.get(&one.place.id).copied().unwrap_or(0);
+            one.serves = traffic.served.by(&one.place.id, now);
         }
         graph
     }
@@ -113,6 +118,7 @@ impl Graph {
         let new_box = |place: &Place| Tile {
             place: place.clone(),
             tally: Tally::default(),
+            serves: Vec::new(),
             refused: 0,
             workloads: 0,
             hidden: 0,
@@ -126,11 +132,9 @@ impl Graph {
                     folded_places.insert(&place.id);
                     continue;
                 };
+                one.tally.add(strand.tally);
                 if position + 1 == strand.places.len() {
-                    one.tally.add(strand.tally);
                     one.refused += strand.tally.drops;
-                } else {
-                    one.tally.add(&Tally { ports: BTreeSet::new(), ..strand.tally.clone() });
                 }
             }
             for line in strand.lines() {
@@ -195,7 +199,7 @@ pub struct Entry {
 impl Index {
     pub fn new(traffic: &Traffic, scope: &Scope) -> Self {
         let (mut namespaces, mut workloads) = (BTreeMap::new(), BTreeMap::new());
-        for (link, tally) in traffic.links() {
+        for (link, tally) in traffic.links.iter() {
             let inside = link.path.places().filter(|place| !place.namespace.is_empty());
             for (name, place) in
                 inside.clone().map(|place| (&place.namespace, place)).collect::<BTreeMap<_, _>>()

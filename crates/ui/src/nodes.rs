@@ -1,11 +1,13 @@
 //! The nodes' health, and the gaps in their flows.
 
-use std::collections::BTreeMap;
-
-use bootlace_model::report::{Problem, Report, Stage};
-use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
 
 use bootlace_flows::api::relay::{NodeState, NodeStatusEvent};
+use bootlace_model::reason::Reason;
+use bootlace_model::report::{Problem, Report, SessionReport, Stage};
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Millis;
 
 const MOST_SHOWN: usize = 60;
 
@@ -15,6 +17,18 @@ pub struct Survey {
     /// Those of no single node.
     pub problems: Vec<Problem>,
     pub nodes: Vec<NodeHealth>,
+    /// By node, as `bootlace bgp` has them.
+    pub sessions: Vec<(String, SessionReport)>,
+}
+
+impl Survey {
+    pub(crate) fn reports(&self) -> impl Iterator<Item = (&str, &Report)> {
+        self.nodes.iter().filter_map(|node| Some((&*node.name, node.report.as_ref()?)))
+    }
+}
+
+pub fn is_api_outage(problem: &Problem) -> bool {
+    [Reason::ClusterUnreachable, Reason::RequestFailed].contains(&problem.reason)
 }
 
 #[derive(Serialize)]
@@ -29,7 +43,12 @@ pub struct NodeHealth {
 
 #[derive(Default)]
 pub struct Nodes {
+    /// The last that the API server answered.
     pub survey: Survey,
+    surveyed_at: Option<Millis>,
+    is_api_down: bool,
+    /// Those whose flows come.
+    connected: BTreeSet<String>,
     /// Why no flows come, by node.
     unreachable: BTreeMap<String, String>,
     lost: BTreeMap<String, u64>,
@@ -41,6 +60,12 @@ pub struct Search {
     find: String,
 }
 
+impl Search {
+    pub fn text(&self) -> String {
+        self.find.trim().to_lowercase()
+    }
+}
+
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodesView<'a> {
@@ -49,21 +74,31 @@ pub struct NodesView<'a> {
     unhealthy: usize,
     problems: &'a [Problem],
     stage_titles: BTreeMap<Stage, String>,
+    surveyed_at: Option<Millis>,
+    is_api_down: bool,
+    connected: usize,
     unreachable: &'a BTreeMap<String, String>,
     lost: &'a BTreeMap<String, u64>,
 }
 
 impl Nodes {
+    pub fn note_survey(&mut self, survey: Survey, now: Millis) {
+        self.is_api_down = survey.problems.iter().any(is_api_outage);
+        if !self.is_api_down {
+            (self.survey, self.surveyed_at) = (survey, Some(now));
+        }
+    }
+
     pub fn note_status(&mut self, status: NodeStatusEvent) {
-        let state = status.state_change();
-        for name in status.node_names {
-            if state == NodeState::NodeGone {
-                self.lost.remove(&name);
+        let why = status.message.split(" (os error ").next().unwrap_or_default();
+        for name in &status.node_names {
+            self.connected.remove(name);
+            self.unreachable.remove(name);
+            match status.state_change() {
+                NodeState::NodeConnected => drop(self.connected.insert(name.clone())),
+                NodeState::NodeGone => drop(self.lost.remove(name)),
+                _ => drop(self.unreachable.insert(name.clone(), why.into())),
             }
-            match state {
-                NodeState::NodeUnavailable => self.unreachable.insert(name, status.message.clone()),
-                _ => self.unreachable.remove(&name),
-            };
         }
     }
 
@@ -73,7 +108,7 @@ impl Nodes {
     }
 
     pub fn view(&self, search: &Search) -> NodesView<'_> {
-        let (all, find) = (&self.survey.nodes, search.find.trim().to_lowercase());
+        let (all, find) = (&self.survey.nodes, search.text());
         let mut nodes: Vec<_> = all.iter().filter(|node| node.name.contains(&find)).collect();
         nodes.sort_by_key(|node| {
             (node.problems.is_empty(), !self.unreachable.contains_key(&node.name), &node.name)
@@ -85,6 +120,9 @@ impl Nodes {
             unhealthy: all.iter().filter(|node| !node.problems.is_empty()).count(),
             problems: &self.survey.problems,
             stage_titles: Stage::ALL.map(|stage| (stage, stage.to_string())).into(),
+            surveyed_at: self.surveyed_at,
+            is_api_down: self.is_api_down,
+            connected: self.connected.len(),
             unreachable: &self.unreachable,
             lost: &self.lost,
         }

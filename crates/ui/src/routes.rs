@@ -1,7 +1,6 @@
-//! The page's files, and the three questions that it asks.
+//! The page's files, and the questions that it asks.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::extract::{Query, State};
 use axum::http::{StatusCode, header};
@@ -11,11 +10,14 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde::Serialize;
 
+use crate::addresses::AddressesView;
 use crate::board::{Board, lock};
+use crate::clock;
+use crate::filter::Filter;
 use crate::guard::{self, Secret};
 use crate::layout::Drawing;
 use crate::map::{self, Graph, Index};
-use crate::{nodes, traffic};
+use crate::nodes::Search;
 
 macro_rules! embed {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../web/", $name)))),*] };
@@ -24,10 +26,11 @@ macro_rules! embed {
 const PAGE: &str = include_str!("../web/index.html");
 const FILES: [(&str, &[(&str, &str)]); 3] = [
     ("image/svg+xml", embed!("logo.svg")),
-    ("text/css; charset=utf-8", embed!("base.css", "map.css", "panels.css")),
+    ("text/css; charset=utf-8", embed!("base.css", "cluster.css", "map.css", "narrow.css", "panels.css")),
     (
         "text/javascript; charset=utf-8",
         embed!(
+            "addresses.js",
             "api.js",
             "details.js",
             "dom.js",
@@ -35,7 +38,9 @@ const FILES: [(&str, &[(&str, &str)]); 3] = [
             "map.js",
             "nodes.js",
             "parts.js",
+            "poll.js",
             "sidebar.js",
+            "state.js",
             "table.js",
             "viewport.js"
         ),
@@ -48,6 +53,7 @@ pub fn router(board: Arc<Board>, secret: Secret) -> Router {
         .route("/api/map", get(map))
         .route("/api/table", get(table))
         .route("/api/nodes", get(nodes))
+        .route("/api/addresses", get(addresses))
         .route_layer(from_fn_with_state(secret, guard::only_with_the_secret))
         .route("/", file("text/html; charset=utf-8", PAGE));
     for (kind, files) in FILES {
@@ -70,9 +76,9 @@ struct MapView<'a> {
 
 async fn map(State(board): State<Arc<Board>>, Query(scope): Query<map::Scope>) -> Response {
     let (graph, index, crowded) = {
-        let (mut traffic, now) = (lock(&board.traffic), Instant::now());
-        traffic.expire(now);
-        (Graph::new(&traffic, &scope), Index::new(&traffic, &scope), traffic.is_crowded(now))
+        let (mut traffic, now) = (lock(&board.traffic), clock::now());
+        traffic.links.advance(now);
+        (Graph::new(&traffic, &scope, now), Index::new(&traffic, &scope), traffic.links.is_crowded(now))
     };
     match board.layouts.draw(&graph).await {
         Ok(drawing) => Json(MapView { graph, index, drawing: &drawing, crowded }).into_response(),
@@ -83,11 +89,16 @@ async fn map(State(board): State<Arc<Board>>, Query(scope): Query<map::Scope>) -
     }
 }
 
-async fn table(State(board): State<Arc<Board>>, Query(filter): Query<traffic::Filter>) -> Response {
+async fn table(State(board): State<Arc<Board>>, Query(filter): Query<Filter>) -> Response {
     Json(lock(&board.traffic).table(&filter)).into_response()
 }
 
-async fn nodes(State(board): State<Arc<Board>>, Query(search): Query<nodes::Search>) -> Response {
-    board.watched.notify_one();
+async fn nodes(State(board): State<Arc<Board>>, Query(search): Query<Search>) -> Response {
+    board.nodes_asked.notify_one();
     Json(lock(&board.nodes).view(&search)).into_response()
+}
+
+async fn addresses(State(board): State<Arc<Board>>, Query(search): Query<Search>) -> Response {
+    board.addresses_asked.notify_one();
+    Json(AddressesView::new(&lock(&board.nodes).survey, &lock(&board.services), &search)).into_response()
 }

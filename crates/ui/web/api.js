@@ -16,8 +16,12 @@
  * @property {string} node
  * @property {string[]} labels
  *
+ * @typedef {{kind: string, namespace: string, name: string}} Policy
+ * @typedef {{yaml: string} | {whyNot: string}} Offer
+ *
  * @typedef {object} Row
  * @property {number} id
+ * @property {string} uuid
  * @property {number} time In Unix milliseconds.
  * @property {string} node
  * @property {"forwarded" | "dropped" | "audit"} verdict
@@ -26,11 +30,12 @@
  * @property {End} source
  * @property {End} destination
  * @property {Place | null} service
+ * @property {string | null} frontend
  * @property {string} summary
- * @property {{cause: string, fix: string, policies: string[]} | null} explanation
+ * @property {{cause: string, fix: string, policies: Policy[], rule: Offer | null} | null} explanation
  *
- * @typedef {{connections: number, drops: number, ports: string[], latestDrop: Row | null}} Tally
- * @typedef {Place & {refused: number, workloads: number, hidden: number, tally: Tally}} Tile
+ * @typedef {{connections: number, drops: number, mended: number, ports: string[], latestDrop: Row | null}} Tally
+ * @typedef {Place & {refused: number, workloads: number, hidden: number, tally: Tally, serves: string[]}} Tile
  * @typedef {{from: string, to: string, tally: Tally}} Edge
  * @typedef {[x: number, y: number, width: number, height: number]} Frame
  * @typedef {{width: number, height: number, frames: Frame[], paths: string[]}} Drawing
@@ -46,7 +51,7 @@
  * @property {number} workloadCount
  * @property {boolean} crowded
  *
- * @typedef {{rows: Row[], matching: number}} TableView
+ * @typedef {{rows: Row[], matching: number, chosen: Row | null}} TableView
  *
  * @typedef {{reason: string, message: string, fix: string}} Problem
  * @typedef {{node: string, underlay: string, path: string, why: string, reach: string}} Peer
@@ -68,23 +73,59 @@
  * @property {number} unhealthy
  * @property {Problem[]} problems
  * @property {Record<string, string>} stageTitles
+ * @property {number | null} surveyedAt When the API server last answered.
+ * @property {boolean} isApiDown
+ * @property {number} connected How many nodes' flows come.
  * @property {Record<string, string>} unreachable Why no flows come, by node.
  * @property {Record<string, number>} lost By node.
  *
- * @typedef {{map: MapView, table: TableView, nodes: NodesView}} Views
+ * @typedef {object} Address
+ * @property {string} address
+ * @property {[name: string, ports: string[]][]} services
+ * @property {string[]} l2
+ * @property {string[]} bgp
+ * @property {"unannounced" | "pending" | "announced" | "unlisted" | "foreign"} state
+ * @property {string | null} refusal
+ *
+ * @typedef {object} VipReport
+ * @property {boolean} heldHere
+ * @property {string | null} holder
+ * @property {string | null} health
+ * @property {unknown[]} [bgp]
+ * @property {string[]} [balancedOver]
+ *
+ * @typedef {{address: string, nodes: Record<string, VipReport>}} Vip
+ *
+ * @typedef {object} Session
+ * @property {string} node
+ * @property {string} peer
+ * @property {number} asn
+ * @property {boolean} established
+ * @property {boolean | null} bfd
+ * @property {number} routeCount
+ * @property {Problem[]} problems
+ *
+ * @typedef {object} AddressesView
+ * @property {Address[]} addresses
+ * @property {number} addressCount
+ * @property {Vip[]} vips
+ * @property {Session[]} sessions
+ * @property {number} sessionCount
+ * @property {Problem[]} problems
+ *
+ * @typedef {{map: MapView, table: TableView, nodes: NodesView, addresses: AddressesView}} Views
  */
 
 const SECRET = "secret";
+/** A request through a tunnel that has died would wait for ever. */
+const TIMEOUT_MS = 60_000;
 
-/** Moves the secret out of the address bar, where it would be bookmarked and shared. */
-export function adoptSecret() {
-  const hash = new URLSearchParams(location.hash.slice(1));
-  const secret = hash.get(SECRET);
-  if (secret === null) return;
-  // Not a cookie, which the browser would also send to every other port of this host.
-  sessionStorage.setItem(SECRET, secret);
-  hash.delete(SECRET);
-  history.replaceState(null, "", `#${hash}`);
+/** @type {string | null} From the address. Any site can link here, so it is stored only once the server takes it. */
+let offered = null;
+
+/** Call before the address is rewritten without it. There it would be bookmarked and shared. */
+export function takeSecret() {
+  offered = new URLSearchParams(location.hash.slice(1)).get(SECRET) ?? offered;
 }
 
 /**
@@ -94,10 +135,21 @@ export function adoptSecret() {
  * @returns {Promise<Views[Name]>}
  */
 export async function ask(view, query) {
-  const headers = { Authorization: `Bearer ${sessionStorage.getItem(SECRET) ?? ""}` };
-  const answer = await fetch(`api/${view}?${new URLSearchParams(query)}`, { headers }).catch(() => {
-    throw new Error("bootlace ui does not answer. See its terminal, or start it again.");
+  const tried = offered;
+  // The tabs of this origin share it. A cookie would also go to every other port of this host.
+  const secret = tried ?? localStorage.getItem(SECRET) ?? "";
+  const options = {
+    headers: { Authorization: `Bearer ${encodeURIComponent(secret)}` },
+    signal: AbortSignal.timeout(TIMEOUT_MS),
+  };
+  const answer = await fetch(`api/${view}?${new URLSearchParams(query)}`, options).catch(() => {
+    throw new Error("`bootlace ui` does not answer. See its terminal, or start it again.");
   });
+  if (tried !== null) {
+    if (offered === tried) offered = null;
+    if (answer.status === 401) return ask(view, query);
+    localStorage.setItem(SECRET, tried);
+  }
   if (!answer.ok) throw new Error(await answer.text());
   return answer.json();
 }

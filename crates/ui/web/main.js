@@ -1,147 +1,155 @@
-// The page's state, and the loops that ask the server for what that state should show.
+// Ties the page's state to its controls, and to the questions that it asks the server.
 //
 // The server holds the flows. Each answer replaces the last, so the page's memory does not grow.
 
-import { adoptSecret, ask } from "./api.js";
-import { closeDetails, explainFlow, explainPiece, titleOf } from "./details.js";
-import { byId, el, field, fill, say, sync } from "./dom.js";
-import { markSelection, showMap } from "./map.js";
+import { showAddresses } from "./addresses.js";
+import { takeSecret } from "./api.js";
+import { closeDetails, explainFlow, explainGone, explainPiece } from "./details.js";
+import { byId, field, say } from "./dom.js";
+import { findPiece, markSelection, showMap } from "./map.js";
 import { noticesOf, showNodes } from "./nodes.js";
-import { sentence } from "./parts.js";
+import { makeCopy, nameIn } from "./parts.js";
+import { noteSources, poll, togglePause } from "./poll.js";
 import { showSidebar } from "./sidebar.js";
-import { showTable, unmarkRow } from "./table.js";
+import { link, pushState, readAddress, replaceState, state } from "./state.js";
+import { markRow, showTable } from "./table.js";
 
-/** @import { Views } from "./api.js" */
+/** @import { MapView, Row } from "./api.js" */
 /** @import { Piece } from "./map.js" */
+/** @import { State } from "./state.js" */
 
-const PERIOD_MS = 1000;
 const CROWDED = "There is more traffic than the map can remember, so quiet connections leave it early.";
+const TABS = ["traffic", "nodes", "addresses"];
+/** Each is the ID of a control, and the key of its value in the state. */
+const FIELDS = /** @type {const} */ (["find", "text", "verdict", "protocol", "node", "address"]);
+const NO_SELECTION = { from: "", to: "", flow: "" };
 
-/** Where the user is. It stands in the address, so that Back and Reload work. */
-const scope = { tab: "", namespace: "", focus: "", all: "" };
-/** @type {Piece | undefined} */
-let selection;
-let paused = false;
-/** @type {Map<string, string[]>} By the view that says them. */
-const notices = new Map();
-/** @type {Map<string, string>} By the view that failed. */
-const failures = new Map();
+/** @type {MapView | undefined} */
+let map;
+/** @type {{uuid: string, row: Row | null} | undefined} The selected flow, once it is known whether it is kept. */
+let chosen;
 
-function showState() {
-  const state = failures.size > 0 ? "Disconnected" : paused ? "Paused" : "Live";
-  say("pulse", state);
-  byId("pulse").className = `verdict ${failures.size > 0 ? "dropped" : paused ? "warn" : "good"}`;
-  const texts = new Set([...failures.values(), ...[...notices.values()].flat()]);
-  const create = () => el("div");
-  sync(byId("notices"), [...texts], String, create, (element, text) => fill(element, sentence(text)));
-}
+const tab = () => (TABS.includes(state.tab) ? state.tab : "traffic");
 
-/**
- * Keeps a view fresh, with one request at a time. Returns the function to call when its query has changed.
- * @template {keyof Views} Name
- * @param {Name} name
- * @param {() => Record<string, string>} query
- * @param {(view: Views[Name], query: Record<string, string>) => string[]} show Returns its notices.
- */
-function poll(name, query, show) {
-  let [busy, changed] = [false, false];
-  const refresh = async () => {
-    changed = busy;
-    if (busy) return;
-    busy = true;
-    const asked = query();
-    try {
-      const view = await ask(name, asked);
-      if (!changed) notices.set(name, show(view, asked));
-      failures.delete(name);
-    } catch (error) {
-      failures.set(name, error instanceof Error ? error.message : String(error));
-    }
-    busy = false;
-    showState();
-    if (changed) refresh();
-  };
-  setInterval(() => busy || paused || document.hidden || refresh(), PERIOD_MS);
-  return refresh;
-}
-
-/** @param {Partial<typeof scope>} where */
+/** @param {Partial<State>} where */
 function go(where) {
-  location.hash = String(new URLSearchParams(Object.entries(where).filter(([, value]) => value)));
+  pushState(where);
+  render();
 }
 
-/** @param {Piece} [piece] */
-function select(piece) {
-  selection = piece;
-  markSelection(piece);
-  unmarkRow();
-  say("unselect", piece ? titleOf(piece) : "");
-  if (piece) explainPiece(piece, (box) => go({ namespace: box.namespace || scope.namespace, focus: box.id }));
-  else closeDetails();
-  refreshTable();
+/** @param {Partial<State>} change */
+function adjust(change) {
+  replaceState(change);
+  render();
 }
+
+/** @param {{namespace: string, focus?: string}} scope */
+const openScope = (scope) => go({ ...NO_SELECTION, focus: "", all: "", ...scope });
 
 /** @param {Piece} piece */
-function pick(piece) {
-  if ("box" in piece && piece.box.kind === "namespace") go({ namespace: piece.box.namespace });
-  else select(piece);
+function pickPiece(piece) {
+  if ("edge" in piece) adjust({ ...NO_SELECTION, from: piece.edge.from, to: piece.edge.to });
+  else if (piece.box.kind === "namespace") openScope({ namespace: piece.box.namespace });
+  else adjust({ ...NO_SELECTION, from: piece.box.id });
 }
 
-const refreshMap = poll(
-  "map",
-  () => ({
-    namespace: scope.namespace,
-    focus: scope.focus,
-    all: String(scope.all !== ""),
-    chatter: String(field("chatter").checked),
-    find: field("find").value,
-  }),
-  (view) => {
-    showSidebar(view, scope, go);
-    showMap(view, scope, pick);
-    return view.crowded ? [CROWDED] : [];
-  },
-);
+/** @param {Row} row */
+function pickRow(row) {
+  chosen = { uuid: row.uuid, row };
+  adjust({ flow: row.uuid });
+}
 
-const refreshTable = poll(
-  "table",
-  () => ({
-    namespace: scope.namespace,
-    from: selection ? ("box" in selection ? selection.box.id : selection.edge.from) : scope.focus,
-    to: selection && "edge" in selection ? selection.edge.to : "",
-    text: field("text").value,
-    verdict: field("verdict").value,
-    protocol: field("protocol").value,
-  }),
-  (view, query) => {
-    showTable(view, query, explainFlow);
-    return [];
-  },
-);
+function showSelection() {
+  const piece = map && findPiece(map, state.from, state.to);
+  const title = [state.from, state.to].filter(Boolean).map(nameIn).join(" → ");
+  markSelection(piece);
+  markRow(state.flow);
+  say("unselect", title);
+  if (state.flow) {
+    if (chosen?.uuid !== state.flow) return;
+    if (chosen.row) explainFlow(chosen.row);
+    else explainGone("A flow", "It is no longer among the flows that are kept.");
+  } else if (piece) {
+    explainPiece(piece, (box) => openScope({ namespace: box.namespace || state.namespace, focus: box.id }));
+  } else if (map && state.from) {
+    explainGone(title, "It is not on this map now: it has had no flow for ten minutes, or it is left out.");
+  } else {
+    closeDetails();
+  }
+}
 
-const refreshNodes = poll(
-  "nodes",
-  () => ({ find: field("find-node").value }),
-  (view) => {
-    showNodes(view);
-    return noticesOf(view);
-  },
-);
+const refreshers = [
+  poll(
+    "map",
+    () =>
+      tab() === "traffic" && {
+        namespace: state.namespace,
+        focus: state.focus,
+        all: String(state.all !== ""),
+        chatter: String(state.chatter !== ""),
+        find: state.find,
+      },
+    (view) => {
+      map = view;
+      const scope = { namespace: state.namespace, focus: state.focus, all: state.all };
+      showSidebar(view, scope, openScope);
+      showMap(view, scope, pickPiece);
+      showSelection();
+      return view.crowded ? [CROWDED] : [];
+    },
+  ),
+  poll(
+    "table",
+    () => {
+      const { namespace, from, to, focus, text, verdict, protocol, flow } = state;
+      return tab() === "traffic" && { namespace, from: from || focus, to, text, verdict, protocol, flow };
+    },
+    (view, { flow = "", ...filter }) => {
+      // A flow never changes, so it stays on show after the server has forgotten it.
+      if (chosen?.uuid !== flow || !chosen.row) chosen = { uuid: flow, row: view.chosen };
+      showTable(view, filter, pickRow);
+      showSelection();
+      return [];
+    },
+  ),
+  poll(
+    "nodes",
+    () => ({ find: state.node }),
+    (view) => {
+      noteSources(view);
+      showNodes(view);
+      for (const id of ["nodes", "addresses"]) byId(id).classList.toggle("stale", view.isApiDown);
+      return noticesOf(view);
+    },
+  ),
+  poll(
+    "addresses",
+    () => tab() === "addresses" && { find: state.address },
+    (view) => {
+      showAddresses(view);
+      return [];
+    },
+  ),
+];
+
+function render() {
+  for (const name of TABS) {
+    byId(name).hidden = name !== tab();
+    byId(`show-${name}`).ariaCurrent = String(name === tab());
+  }
+  say("map-title", state.namespace || "All namespaces");
+  say("unfocus", nameIn(state.focus));
+  showSelection();
+  for (const refresh of refreshers) refresh();
+}
 
 function arrive() {
-  adoptSecret();
-  const hash = new URLSearchParams(location.hash.slice(1));
-  Object.assign(scope, Object.fromEntries(Object.keys(scope).map((key) => [key, hash.get(key) ?? ""])));
-  for (const tab of ["traffic", "nodes"]) {
-    const current = (scope.tab === "nodes") === (tab === "nodes");
-    byId(tab).hidden = !current;
-    byId(`show-${tab}`).ariaCurrent = String(current);
-  }
-  say("map-title", scope.namespace || "All namespaces");
-  say("unfocus", scope.focus.slice(scope.focus.lastIndexOf("/") + 1));
-  select();
-  refreshMap();
-  refreshNodes();
+  takeSecret();
+  readAddress();
+  for (const id of FIELDS) field(id).value = state[id];
+  field("chatter").checked = state.chatter !== "";
+  // Read back, since a list refuses a value that it does not offer.
+  adjust(Object.fromEntries(FIELDS.map((id) => [id, field(id).value])));
 }
 
 function switchTheme() {
@@ -151,26 +159,21 @@ function switchTheme() {
   localStorage.setItem("theme", style.colorScheme === system ? "" : style.colorScheme);
 }
 
-for (const id of ["text", "verdict", "protocol"]) byId(id).oninput = refreshTable;
-for (const id of ["find", "chatter"]) byId(id).oninput = refreshMap;
-byId("find-node").oninput = refreshNodes;
-byId("show-traffic").onclick = () => go({ ...scope, tab: "" });
-byId("show-nodes").onclick = () => go({ ...scope, tab: "nodes" });
-byId("unfocus").onclick = () => go({ ...scope, focus: "" });
-byId("unfold").onclick = () => go({ ...scope, all: scope.all ? "" : "yes" });
-byId("unselect").onclick = () => select();
-byId("close").onclick = () => select();
+for (const id of FIELDS) byId(id).oninput = () => adjust({ [id]: field(id).value });
+for (const name of TABS) byId(`show-${name}`).onclick = () => go({ tab: name === "traffic" ? "" : name });
+byId("chatter").oninput = () => adjust({ chatter: field("chatter").checked ? "yes" : "" });
+byId("unfocus").onclick = () => go({ ...NO_SELECTION, focus: "" });
+byId("unfold").onclick = () => go({ all: state.all ? "" : "yes" });
+byId("unselect").onclick = () => adjust(NO_SELECTION);
+byId("close").onclick = () => adjust(NO_SELECTION);
 byId("theme").onclick = switchTheme;
-byId("pause").onclick = () => {
-  paused = !paused;
-  say("pause", paused ? "Resume" : "Pause");
-  showState();
-};
+byId("pause").onclick = togglePause;
+makeCopy(byId("copy-link"), link);
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape") select();
+  if (event.key === "Escape") adjust(NO_SELECTION);
   if (event.key === "/" && !(event.target instanceof HTMLInputElement)) {
     event.preventDefault();
-    byId(scope.tab === "nodes" ? "find-node" : "text").focus();
+    byId({ nodes: "node", addresses: "address" }[tab()] ?? "text").focus();
   }
 });
 addEventListener("hashchange", arrive);

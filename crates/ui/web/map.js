@@ -1,7 +1,7 @@
 // The map: buttons for boxes over an SVG of lines, both placed by the server.
 
 import { byId, el, fill, onActivate, say, svg, sync } from "./dom.js";
-import { count, dropBadge, fullName, icon, KINDS } from "./parts.js";
+import { count, dropBadge, fullName, icon, KINDS, timeOfDay } from "./parts.js";
 import { frame } from "./viewport.js";
 
 /** @import { Tile, Edge, MapView } from "./api.js" */
@@ -12,6 +12,8 @@ let shown;
 let shownScope = { focus: "" };
 /** @type {Piece | undefined} */
 let selected;
+/** @type {Piece | undefined} */
+let hovered;
 
 /** @param {Edge} edge */
 const edgeKey = (edge) => `${edge.from} ${edge.to}`;
@@ -35,10 +37,27 @@ function linesOf(piece, edges) {
 }
 
 /**
- * Dims all that has nothing to do with a piece.
- * @param {Piece} [piece]
+ * @param {MapView} view
+ * @param {string} from A box, or with `to` a line.
+ * @param {string} to
+ * @returns {Piece | undefined}
  */
-function light(piece = selected) {
+export function findPiece({ boxes, edges }, from, to) {
+  const [first, second] = [from, to].map((id) => boxes.find((box) => box.id === id));
+  if (to === "") return first && { box: first };
+  const edge = edges.find((edge) => edge.from === from && edge.to === to);
+  return edge && first && second && { edge, from: first, to: second };
+}
+
+/** @param {Piece} [piece] */
+function hover(piece) {
+  hovered = piece;
+  light();
+}
+
+/** Dims all that has nothing to do with the box under the pointer, or else with the selection. */
+function light() {
+  const piece = hovered ?? selected;
   const lines = piece ? linesOf(piece, shown?.edges ?? []) : [];
   const lit = new Set(lines.flatMap((edge) => [edge.from, edge.to, edgeKey(edge)]));
   if (piece && "box" in piece) lit.add(piece.box.id);
@@ -78,7 +97,7 @@ export function markSelection(piece) {
 function caption(box, namespace) {
   if (box.kind === "namespace") return count(box.workloads, "workload");
   if (box.namespace && box.namespace !== namespace) return box.namespace;
-  return box.tally.ports.join(", ") || KINDS[box.kind].title;
+  return box.serves.join(", ") || KINDS[box.kind].title;
 }
 
 /**
@@ -122,8 +141,8 @@ export function showMap(view, scope, pick) {
         box.hidden > 0 && el("span.count.more", `+${box.hidden}`, el("span.unseen", " not drawn"));
       fill(element, icon(box.kind), words, dropBadge(box.refused), hidden);
       element.onclick = () => pick({ box });
-      element.onpointerenter = () => light({ box });
-      element.onpointerleave = () => light();
+      element.onpointerenter = () => hover({ box });
+      element.onpointerleave = () => hover();
     },
   );
 
@@ -131,7 +150,14 @@ export function showMap(view, scope, pick) {
   const edges = view.edges.map((edge, index) => ({ edge, d: paths[index] ?? "" }));
   // Red lines lie on top.
   edges.sort((a, b) => Math.sign(a.edge.tally.drops) - Math.sign(b.edge.tally.drops));
-  const newEdge = () => svg("g", { role: "button" });
+  const newEdge = () =>
+    svg(
+      "g",
+      { role: "button" },
+      svg("title", {}),
+      svg("path", { class: "reach" }),
+      svg("path", { class: "line" }),
+    );
   sync(
     byId("edges"),
     edges,
@@ -140,14 +166,16 @@ export function showMap(view, scope, pick) {
     (element, { edge, d }) => {
       const [from, to] = [boxOf.get(edge.from), boxOf.get(edge.to)];
       if (!from || !to) return;
-      const dropping = edge.tally.drops > 0;
-      const label = `${from.name} to ${to.name}${dropping ? `: ${count(edge.tally.drops, "drop")}` : ""}`;
+      const { drops, latestDrop } = edge.tally;
+      const dropping = drops > 0;
+      const past = latestDrop ? `: last dropped at ${timeOfDay(latestDrop.time)}` : "";
+      const label = `${from.name} to ${to.name}${dropping ? `: ${count(drops, "drop")}` : past}`;
       element.setAttribute("class", dropping ? "edge dropping" : "edge");
       element.setAttribute("aria-label", label);
       element.dataset.key = edgeKey(edge);
-      element.tabIndex = dropping ? 0 : -1;
-      if (!element.firstChild) fill(element, svg("path", { class: "reach" }), svg("path", { class: "line" }));
-      for (const path of element.children) path.setAttribute("d", d);
+      element.tabIndex = latestDrop ? 0 : -1;
+      for (const path of element.querySelectorAll("path")) path.setAttribute("d", d);
+      element.querySelector("title")?.replaceChildren(label);
       onActivate(element, () => pick({ edge, from, to }));
     },
   );
@@ -155,7 +183,8 @@ export function showMap(view, scope, pick) {
   const isNew = JSON.stringify(scope) !== JSON.stringify(shownScope);
   shownScope = { ...scope };
   reframe(isNew);
-  if (!byId("boxes").querySelector(":hover")) light();
+  // A box that leaves the map does not say that the pointer has left it.
+  if (!byId("boxes").querySelector(":hover")) hover();
 
   const [moreBoxes, moreLines] = view.folded;
   const part =

@@ -1,7 +1,7 @@
 // A card for each node: its start-up stages, its way to the API server and to its peers.
 
 import { byId, el, fill, say, sync } from "./dom.js";
-import { count, facts, trouble } from "./parts.js";
+import { count, facts, showProblems, someOf, timeOfDay, trouble } from "./parts.js";
 
 /** @import { NodesView, Peer, Report } from "./api.js" */
 
@@ -57,18 +57,18 @@ export function showNodes(view) {
   const alarm = unhealthy || (view.problems.length > 0 && count(view.problems.length, "problem"));
   say("node-count", alarm || String(view.total || ""));
   byId("node-count").classList.toggle("bad", alarm !== false);
-  const newProblem = () => el("div");
-  sync(byId("cluster-problems"), view.problems, JSON.stringify, newProblem, (element, { message, fix }) =>
-    fill(element, trouble("bad", message, fix)),
-  );
+  showProblems("cluster-problems", view.problems);
   const part = view.nodes.length < view.total ? `${view.nodes.length} of ` : "";
-  say("nodes-shown", `${part}${count(view.total, "node")}, unhealthy ones first`);
+  const order = view.isApiDown ? "as last known" : "unhealthy ones first";
+  say("nodes-shown", view.total > 0 ? `${part}${count(view.total, "node")}, ${order}` : "");
 
   // Maps, as a node may be called `constructor`.
   const [unreachable, lost] = [new Map(Object.entries(view.unreachable)), new Map(Object.entries(view.lost))];
   const cards = view.nodes.map((node) => ({
     ...node,
-    silence: unreachable.get(node.name),
+    isOld: view.isApiDown,
+    // Without the API server no node can be heard, which says nothing about the node.
+    silence: view.isApiDown ? undefined : unreachable.get(node.name),
     lost: lost.get(node.name),
   }));
   const create = () => el("article");
@@ -77,14 +77,14 @@ export function showNodes(view) {
     cards,
     ({ name }) => name,
     create,
-    (card, { name, leftOut, problems, report, silence, lost }) => {
+    (card, { name, leftOut, problems, report, isOld, silence, lost }) => {
       if (leftOut) {
         fill(card, el("div.bar", el("h2", name), el("span.faint", "Left out")));
         return;
       }
       // A report outlives its node until the kubelet is missed.
-      const calm =
-        silence === undefined ? el("span.verdict.good", "Healthy") : el("span.verdict.warn", "Not answering");
+      const healthy = isOld ? el("span.verdict.idle", "Was healthy") : el("span.verdict.good", "Healthy");
+      const calm = silence === undefined ? healthy : el("span.verdict.warn", "Not answering");
       const health = problems.length > 0 ? el("span.verdict.dropped", "Unhealthy") : calm;
       fill(
         card,
@@ -103,13 +103,17 @@ export function showNodes(view) {
  * What every view must say, as it may be missing flows.
  * @param {NodesView} view
  */
-export function noticesOf(view) {
-  const some = (/** @type {string[]} */ names) =>
-    names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
-  const [silent, losers] = [Object.keys(view.unreachable), Object.keys(view.lost)];
-  const lost = Object.values(view.lost).reduce((sum, number) => sum + number, 0);
+export function noticesOf({ unreachable, lost, isApiDown, surveyedAt }) {
+  const [silent, losers] = [Object.keys(unreachable), Object.keys(lost)];
+  const losses = Object.values(lost).reduce((sum, number) => sum + number, 0);
+  const age =
+    surveyedAt === null ? "" : ` Nodes and addresses are shown as they were at ${timeOfDay(surveyedAt)}.`;
+  const first = `${silent.length > 1 ? `. On ${silent[0]}` : ""}: ${Object.values(unreachable)[0]}`;
+  const why = isApiDown ? ": they pass through the API server" : first;
   return [
-    silent.length > 0 && `No flows come from ${some(silent)}: ${Object.values(view.unreachable)[0]}`,
-    lost > 0 && `${count(lost, "event")} lost on ${some(losers)}, so some flows are missing here.`,
+    isApiDown &&
+      `The API server is down or out of reach.${age} On a node, \`sudo bootlace status --local\` still works.`,
+    silent.length > 0 && `No flows come from ${someOf(silent)}${why}`,
+    losses > 0 && `${count(losses, "event")} lost on ${someOf(losers)}, so some flows are missing here.`,
   ].filter((notice) => notice !== false);
 }

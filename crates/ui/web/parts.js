@@ -1,8 +1,8 @@
 // Words and small elements that several views share.
 
-import { el, svg } from "./dom.js";
+import { byId, el, fill, svg, sync } from "./dom.js";
 
-/** @import { Place, Row } from "./api.js" */
+/** @import { Place, Problem, Row } from "./api.js" */
 /** @import { Child } from "./dom.js" */
 
 const GLOBE = "M8 2a6 6 0 1 0 0 12A6 6 0 0 0 8 2ZM2 8h12M8 2c-3 3.5-3 8.5 0 12 3-3.5 3-8.5 0-12";
@@ -22,6 +22,8 @@ export const KINDS = {
   name: { title: "Outside the cluster", outline: GLOBE },
 };
 
+const MOST_NAMED = 5;
+const FEEDBACK_MS = 1500;
 const VERDICTS = { forwarded: "Forwarded", dropped: "Dropped", audit: "Audit" };
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact" });
 const CLOCK = new Intl.DateTimeFormat("en-GB", {
@@ -45,6 +47,17 @@ export const verdictTag = (verdict) => el(`span.verdict.${verdict}`, VERDICTS[ve
 /** @param {number} time */
 export const clock = (time) => CLOCK.format(time);
 
+/** @param {number} time */
+export const timeOfDay = (time) => new Date(time).toLocaleTimeString("en-GB");
+
+/** @param {string[]} names */
+export const someOf = (names) =>
+  names.slice(0, MOST_NAMED).join(", ") +
+  (names.length > MOST_NAMED ? ` and ${names.length - MOST_NAMED} more` : "");
+
+/** @param {string} id A place's. */
+export const nameIn = (id) => id.split("/").slice(2).join("/");
+
 /**
  * @param {number} number
  * @param {string} noun
@@ -67,14 +80,43 @@ export const facts = (pairs) =>
  * @param {string} text
  */
 export function sentence(text) {
-  const pieces = (text.charAt(0).toUpperCase() + text.slice(1)).split("`");
+  // A name such as loadBalancer.pools keeps its case.
+  const pieces = text.replace(/^[a-z](?=[a-z]*[ ,:])/, (letter) => letter.toUpperCase()).split("`");
   return el("p", ...pieces.map((piece, index) => (index % 2 ? el("code", piece) : piece)));
 }
 
 /**
- * @param {"bad" | "warn"} tone
+ * @param {string} tone
  * @param {string} cause
  * @param {string} fix
  */
 export const trouble = (tone, cause, fix) =>
   el(`div.trouble.${tone}`, sentence(cause), fix !== "" && el("h4", "Fix"), fix !== "" && sentence(fix));
+
+/**
+ * @param {string} id
+ * @param {Problem[]} problems
+ */
+export function showProblems(id, problems) {
+  const create = () => el("div");
+  sync(byId(id), problems, JSON.stringify, create, (element, { message, fix }) =>
+    fill(element, trouble("bad", message, fix)),
+  );
+}
+
+/**
+ * Makes a button put text on the clipboard, and say for a moment how that went.
+ * @param {HTMLElement} button
+ * @param {() => string} text
+ */
+export function makeCopy(button, text) {
+  const label = button.textContent;
+  button.ariaLive = "polite";
+  button.onclick = async () => {
+    button.textContent = await navigator.clipboard.writeText(text()).then(
+      () => "Copied",
+      () => "Not copied",
+    );
+    setTimeout(() => fill(button, label), FEEDBACK_MS);
+  };
+}

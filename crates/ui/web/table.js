@@ -52,11 +52,8 @@ export function showTable(view, query, pick) {
         el("td", verdictTag(row.verdict)),
         el("td", row.explanation?.cause ?? row.summary),
       );
-      onActivate(element, () => {
-        unmarkRow();
-        element.classList.add("chosen");
-        pick(row);
-      });
+      element.dataset.uuid = row.uuid;
+      onActivate(element, () => pick(row));
     },
   );
   if (isNewQuery) byId("table").scrollTop = 0;
@@ -65,6 +62,7 @@ export function showTable(view, query, pick) {
   say("flow-count", part + count(view.matching, "flow"));
 }
 
-export function unmarkRow() {
-  rows.querySelector(".chosen")?.classList.remove("chosen");
+/** @param {string} uuid */
+export function markRow(uuid) {
+  for (const row of rows.children) row.classList.toggle("chosen", row.getAttribute("data-uuid") === uuid);
 }

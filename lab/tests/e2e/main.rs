@@ -22,3 +22,4 @@ mod shared;
 mod soak;
 mod support;
 mod upgrade;
+mod watching;

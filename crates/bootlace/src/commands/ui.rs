@@ -1,4 +1,4 @@
-//! `bootlace ui`: feeds the page with the cluster's flows, and with what `status` finds.
+//! `bootlace ui`: feeds the page with the cluster's flows, its LoadBalancer Services, and what `status` finds.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -8,9 +8,15 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use bootlace_cluster::operator::ClusterArgs;
 use bootlace_flows::api::observer::GetFlowsRequest;
-use bootlace_inspect::status::{Monitor, Scope};
-use bootlace_ui::{Board, NodeHealth, Server, Survey};
+use bootlace_inspect::bgp::Sessions;
+use bootlace_inspect::installation;
+use bootlace_inspect::status::{Monitor, Scope, Verdict};
+use bootlace_model::lb_ipam;
+use bootlace_model::reason::Reason;
+use bootlace_ui::{Board, LoadBalancer, NodeHealth, Server, Survey};
 use futures::StreamExt;
+use k8s_openapi::api::core::v1::Service;
+use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
 use super::output::note;
@@ -52,6 +58,7 @@ impl Args {
             served = server.serve(board.clone()) => served.map(|()| ExitCode::SUCCESS).context("serving the page"),
             ended = follow => ended,
             never = survey_while_watched(&self.cluster, &board) => never,
+            never = list_services_while_watched(&self.cluster, &board) => never,
         }
     }
 }
@@ -61,16 +68,62 @@ async fn survey_while_watched<Never>(cluster: &ClusterArgs, board: &Board) -> Ne
     loop {
         let began = Instant::now();
         let verdict = monitor.check().await;
-        let nodes = verdict.nodes.into_iter();
-        let nodes = nodes.map(|node| NodeHealth {
-            name: node.name,
-            left_out: node.left_out,
-            problems: node.problems,
-            report: node.report,
-        });
-        board.show(Survey { problems: verdict.problems, nodes: nodes.collect() });
-        // A large cluster takes longer to list, so it is asked less often.
-        sleep(SHORTEST_PAUSE.max(began.elapsed() * 5)).await;
-        board.watched().await;
+        let has_answered = !verdict.nodes.is_empty();
+        board.show(survey(verdict));
+        pause(began, has_answered).await;
+        board.nodes_watched().await;
     }
+}
+
+async fn list_services_while_watched<Never>(cluster: &ClusterArgs, board: &Board) -> Never {
+    // Dropped after a failure, since its server may be gone.
+    let mut kept = None;
+    loop {
+        board.addresses_watched().await;
+        let began = Instant::now();
+        let listed = async {
+            let client: Client = match kept.take() {
+                Some(client) => client,
+                None => installation::connect(cluster, |_| ()).await?,
+            };
+            let services = installation::list("Services", &Api::all(client.clone()), "").await?;
+            kept = Some(client);
+            Ok(services.into_iter().filter_map(load_balancer).collect())
+        };
+        board.show_load_balancers(listed.await);
+        pause(began, kept.is_some()).await;
+    }
+}
+
+/// A large cluster takes longer to list, so it is asked less often. Waiting for a timeout costs it nothing.
+async fn pause(began: Instant, has_answered: bool) {
+    sleep(if has_answered { SHORTEST_PAUSE.max(began.elapsed() * 5) } else { SHORTEST_PAUSE }).await;
+}
+
+fn survey(verdict: Verdict) -> Survey {
+    let nodes = verdict.nodes.iter().map(|node| NodeHealth {
+        name: node.name.clone(),
+        left_out: node.left_out,
+        problems: node.problems.clone(),
+        report: node.report.clone(),
+    });
+    let (problems, nodes) = (verdict.problems.clone(), nodes.collect());
+    let sessions = Sessions::of(verdict).sessions.into_iter().map(|session| (session.node, session.report));
+    Survey { problems, nodes, sessions: sessions.collect() }
+}
+
+fn load_balancer(service: Service) -> Option<LoadBalancer> {
+    let name = format!("{}/{}", service.namespace()?, service.name_any());
+    let spec = service.spec.filter(|spec| spec.type_.as_deref() == Some("LoadBalancer"))?;
+    let status = service.status.unwrap_or_default();
+    let condition = status.conditions.into_iter().flatten().find(|it| it.type_ == lb_ipam::CONDITION);
+    let ports = spec.ports.into_iter().flatten();
+    let ingress = status.load_balancer.and_then(|it| it.ingress).into_iter().flatten();
+    Some(LoadBalancer {
+        name,
+        ports: ports.map(|port| format!("{}/{}", port.port, port.protocol.unwrap_or_default())).collect(),
+        addresses: ingress.filter_map(|entry| entry.ip.or(entry.hostname)).collect(),
+        is_ours: condition.as_ref().is_some_and(|it| it.reason != Reason::ServedElsewhere.as_str()),
+        refusal: condition.filter(|it| it.status != "True").map(|it| it.message),
+    })
 }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use super::fixture::{Running, call};
 
-const VIEWS: [&str; 3] = ["/api/map", "/api/table", "/api/nodes"];
+const VIEWS: [&str; 4] = ["/api/map", "/api/table", "/api/nodes", "/api/addresses"];
 
 /// The status, and the whole response.
 fn get(server: &Running, path: &str, headers: &[&str]) -> (u16, String) {

@@ -1,14 +1,15 @@
 //! What the map draws.
 
-use super::fixture::{call, crowd, denied, pod, traffic};
+use super::fixture::{call, crowd, denied, on_port, pod, reply, traffic};
+use crate::clock::now;
 use crate::curves::Frame;
 use crate::layout::{Drawing, Shape};
 use crate::map::{Graph, Index, READABLE, Scope};
-use bootlace_flows::api::flow::{Endpoint, Flow, layer4};
+use bootlace_flows::api::flow::{Endpoint, Flow, Layer4, layer4};
 
 /// Each line as `from > to: connections, drops`.
 fn lines(flows: impl IntoIterator<Item = Flow>, scope: &Scope) -> Vec<String> {
-    let edges = Graph::new(&traffic(flows), scope).edges.into_iter();
+    let edges = Graph::new(&traffic(flows), scope, now()).edges.into_iter();
     edges
         .map(|edge| format!("{} > {}: {}, {}", edge.from, edge.to, edge.tally.connections, edge.tally.drops))
         .collect()
@@ -39,6 +40,41 @@ fn a_connection_seen_on_two_nodes_and_in_both_directions_is_one() {
         lines([first, denied(second)], &of("a")),
         ["service/a/db > workload/a/db: 1, 1", "workload/a/web > service/a/db: 1, 1"]
     );
+}
+
+#[test]
+fn a_connection_from_outside_counts_once_whichever_node_it_enters_by() {
+    let entering = Flow { source: None, node_name: "n2".into(), ..call("a/nobody", "a/web") };
+    let gateway = Endpoint { node: "n2".into(), ..Endpoint::default() };
+    let mut from_n2 = Flow { source: Some(gateway), ..on_port(8080, call("a/nobody", "a/web")) };
+    from_n2.ip.as_mut().unwrap().source = "10.42.1.1".into();
+    let masqueraded = Flow { forwarded_by_peer: true, ..from_n2.clone() };
+    let by_dsr = Flow { node_name: "n1".into(), ..entering.clone() };
+
+    let scope = Scope { chatter: true, ..of("a") };
+    let once = ["clients//Outside clients > service/a/web: 1, 0", "service/a/web > workload/a/web: 1, 0"];
+    for second in [masqueraded, by_dsr] {
+        // The nodes' clocks decide the order.
+        assert_eq!(lines([entering.clone(), second.clone()], &scope), once);
+        assert_eq!(lines([second, entering.clone()], &scope), once);
+    }
+    assert_eq!(lines([from_n2], &scope), ["nodes//Nodes > workload/a/web: 1, 0"]);
+}
+
+#[test]
+fn a_box_lists_only_the_ports_that_it_is_known_to_serve() {
+    let to = |port| on_port(port, call("a/web", "a/db"));
+    let closed = (1..40).flat_map(|port| [to(port), reply(false, to(port))]);
+    let blocked = (40..80).map(|port| denied(to(port)));
+    let open = [10250, 5432].into_iter().flat_map(|port| [to(port), reply(true, to(port))]);
+    let datagram = |port, flow| {
+        let ports = bootlace_flows::api::flow::Ports { source_port: 40000, destination_port: port };
+        Flow { l4: Some(Layer4 { protocol: Some(layer4::Protocol::Udp(ports)) }), ..flow }
+    };
+    let udp = [datagram(7, to(7)), datagram(8125, call("a/web", "a/db"))];
+    let graph = Graph::new(&traffic(closed.chain(blocked).chain(open).chain(udp)), &of("a"), now());
+    let served: Vec<_> = graph.boxes.iter().flat_map(|tile| &tile.serves).map(ToString::to_string).collect();
+    assert_eq!(served, ["5432/TCP", "8125/UDP", "10250/TCP"]);
 }
 
 #[test]
@@ -77,7 +113,7 @@ fn lookups_and_probes_are_drawn_on_request_or_when_dropped() {
 
 #[test]
 fn a_large_cluster_is_drawn_as_its_namespaces() {
-    let graph = Graph::new(&traffic(crowd(10)), &Scope::default());
+    let graph = Graph::new(&traffic(crowd(10)), &Scope::default(), now());
     assert_eq!(graph.boxes.iter().map(|tile| tile.workloads).collect::<Vec<_>>(), [20; 10]);
     let red = graph.edges.iter().filter(|edge| edge.tally.drops > 0).map(|edge| (&*edge.from, &*edge.to));
     assert_eq!(red.collect::<Vec<_>>(), [("namespace/team-7/team-7", "namespace/team-9/team-9")]);
@@ -86,7 +122,7 @@ fn a_large_cluster_is_drawn_as_its_namespaces() {
 #[test]
 fn a_large_namespace_keeps_its_drops_and_every_workload_can_be_reached() {
     let traffic = traffic(crowd(1));
-    let graph = Graph::new(&traffic, &of("team-0"));
+    let graph = Graph::new(&traffic, &of("team-0"), now());
     assert!(graph.boxes.len() <= READABLE.boxes && graph.edges.len() <= READABLE.lines);
     assert_eq!(graph.boxes.len() + graph.folded[0], 399);
     assert!(graph.boxes.iter().any(|tile| tile.refused == 1 && tile.place.name == "app-199"));
@@ -94,7 +130,7 @@ fn a_large_namespace_keeps_its_drops_and_every_workload_can_be_reached() {
     let index = Index::new(&traffic, &of("team-0"));
     assert_eq!((index.workloads.len(), &*index.workloads[0].place.name), (200, "app-150"));
     for entry in index.workloads.iter().step_by(7) {
-        let graph = Graph::new(&traffic, &Scope { focus: entry.place.id.clone(), ..of("team-0") });
+        let graph = Graph::new(&traffic, &Scope { focus: entry.place.id.clone(), ..of("team-0") }, now());
         assert!(graph.boxes.iter().any(|tile| tile.place == entry.place));
     }
 }
@@ -127,7 +163,7 @@ fn in_any_graph_no_box_lies_on_another_or_on_a_line() {
             let flow = call(&client, &server);
             if random.bool() { flow } else { Flow { destination_service: None, ..flow } }
         });
-        let graph = Graph::new(&traffic(flows), &of("a"));
+        let graph = Graph::new(&traffic(flows), &of("a"), now());
         let Drawing { frames, paths, .. } = Shape::of(&graph).draw().unwrap();
         assert_eq!((frames.len(), paths.len()), (graph.boxes.len(), graph.edges.len()));
         let all: Vec<_> = paths.iter().flat_map(|path| stretches(path)).chain(frames.clone()).collect();

@@ -12,6 +12,6 @@ mod forwarding;
 mod healing;
 pub mod policy;
 mod settings;
-mod spoofing;
+pub mod spoofing;
 mod status;
-mod ui;
+pub mod ui;

@@ -12,7 +12,7 @@ use super::clusters::{TUNNEL, both_modes};
 use super::flows::tools::{observe, resembles};
 use crate::support::*;
 
-const TUNNEL_PORT: u16 = 8472;
+pub const TUNNEL_PORT: u16 = 8472;
 
 #[test]
 fn a_borrowed_source_address_is_dropped() -> Result<()> {
@@ -87,7 +87,7 @@ fn received(inbox: &UdpSocket) -> Result<Vec<String>> {
 }
 
 /// A UDP datagram inside VXLAN, as a node would send it.
-fn vxlan(to_mac: &str, from: IpAddr, to: SocketAddr, text: &str) -> Result<Vec<u8>> {
+pub fn vxlan(to_mac: &str, from: IpAddr, to: SocketAddr, text: &str) -> Result<Vec<u8>> {
     let (IpAddr::V4(source), IpAddr::V4(destination)) = (from, to.ip()) else { bail!("IPv4 only") };
     let [_, _, to_mac @ ..] = u64::from_str_radix(&to_mac.replace(':', ""), 16)?.to_be_bytes();
     let mut packet = vec![0x08, 0, 0, 0, 0, 0, 1, 0];

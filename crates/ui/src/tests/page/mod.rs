@@ -1,17 +1,18 @@
 //! The page in a real browser. One test, since Chromium's start is most of the time.
 
+mod cluster;
+mod drops;
+mod narrow;
+mod state;
+
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use bootlace_lab::{Browser, wait_for};
-use bootlace_model::reason::Reason;
-use bootlace_model::report::{PeerReport, Problem, Reach, Report, Stage, StageReport};
+use anyhow::Result;
+use bootlace_flows::api::flow::{Explanation, Flow};
+use bootlace_flows::api::relay::NodeState;
+use bootlace_lab::Browser;
 
 use super::fixture::{Running, call, crowd, denied};
-use crate::{NodeHealth, Survey};
-use bootlace_flows::api::flow::{Explanation, Flow, LostEvent};
-use bootlace_flows::api::observer::get_flows_response::ResponseTypes;
-use bootlace_flows::api::relay::{NodeState, NodeStatusEvent};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)>";
 
@@ -37,11 +38,19 @@ fn the_page_works_in_chromium() -> Result<()> {
     browser.open(&server.url)?;
     browser.await_text("#map-empty", &["No traffic"])?;
     assert_eq!(browser.evaluate("location.href.includes('secret')")?, false);
+    browser.await_text("#pulse", &["Connecting"])?;
+    server.tell_status("n1", NodeState::NodeConnected, "");
 
     two_hundred_workloads_stay_readable(&server, &mut browser)?;
     the_keyboard_reaches_a_drop(&mut browser)?;
     markup_stays_text(&server, &mut browser)?;
-    gaps_and_unhealthy_nodes_are_shown(&server, &mut browser)?;
+    drops::a_red_line_offers_its_rule_and_turns_normal_once_mended(&server, &mut browser)?;
+    drops::an_explicit_deny_is_named_and_gets_no_rule(&server, &mut browser)?;
+    state::a_view_outlasts_a_reload_and_a_new_tab(&server, &mut browser)?;
+    cluster::gaps_and_unhealthy_nodes_are_shown(&server, &mut browser)?;
+    cluster::addresses_have_their_announcers(&server, &mut browser)?;
+    narrow::every_control_is_within_reach(&mut browser)?;
+    cluster::what_is_stale_says_so(&server, &mut browser)?;
 
     assert_eq!(browser.complaints, [""; 0]);
     let origin = format!("http://{}/", server.keys().0);
@@ -50,6 +59,8 @@ fn the_page_works_in_chromium() -> Result<()> {
         browser.evaluate("document.body.innerHTML = 'text'").is_err(),
         "the security policy is not in force"
     );
+
+    state::a_wrong_secret_displaces_nothing(&server, &mut browser)?;
 
     drop(server);
     browser.await_text("#notices", &["does not answer"]).map(drop)
@@ -120,46 +131,4 @@ fn markup_stays_text(server: &Running, browser: &mut Browser) -> Result<()> {
     }
     assert_eq!(browser.evaluate("document.images.length")?, 1, "there is more than the logo");
     Ok(())
-}
-
-fn gaps_and_unhealthy_nodes_are_shown(server: &Running, browser: &mut Browser) -> Result<()> {
-    let status = |state: NodeState| {
-        let (node_names, message) = (vec!["n2".into()], "its agent is not running".into());
-        server.tell(
-            "n2",
-            ResponseTypes::NodeStatus(NodeStatusEvent { state_change: state.into(), node_names, message }),
-        );
-    };
-    status(NodeState::NodeUnavailable);
-    for num_events_lost in [1000, 234] {
-        server.tell("n1", ResponseTypes::LostEvents(LostEvent { num_events_lost, ..LostEvent::default() }));
-    }
-    let peer = PeerReport {
-        node: "n2".into(),
-        underlay: [172, 30, 0, 2].into(),
-        path: "tunnel".into(),
-        why: "routingMode is tunnel".into(),
-        reach: Reach::Blocked,
-        problem: None,
-    };
-    let stages =
-        Stage::ALL.map(|stage| StageReport { stage, done: stage < Stage::Datapath, problem: None }).into();
-    let report = Some(Report { stages, peers: vec![peer], peer_count: 1, ..Report::default() });
-    let problems = vec![Problem::new(Reason::DatapathFailed, "UDP port 8472 is taken", "set `tunnelPort`")];
-    let silent = NodeHealth { name: "n2".into(), left_out: false, problems: Vec::new(), report: None };
-    let nodes = vec![NodeHealth { name: "n1".into(), left_out: false, problems, report }, silent];
-    server.board.show(Survey { problems: Vec::new(), nodes });
-
-    browser.await_text("#notices", &["from n2: its agent is not running", "1,234 events lost on n1"])?;
-    browser.click("#show-nodes", "1 unhealthy")?;
-    browser.await_text("article", &["n1", "8472 is taken", "172.30.0.2", "tunnel", "blocked"])?;
-    browser.await_text("article", &["n2\nNot answering"])?;
-    browser.await_text("li.waiting", &["datapath attached"])?;
-    assert_eq!(browser.texts("#map")?, [""; 0]);
-    browser.screenshot("unhealthy-node")?;
-    status(NodeState::NodeConnected);
-    wait_for("the notice to go", || {
-        ensure!(!browser.texts("#notices")?.concat().contains("n2"), "it stays");
-        Ok(())
-    })
 }
