@@ -191,6 +191,17 @@ prometheus:
     # What your Prometheus selects rules by.
     labels: {}
 
+dashboards:
+  # Put dashboard.json in a ConfigMap, for Grafana's sidecar to load.
+  enabled: false
+  # The label that the sidecar selects ConfigMaps by.
+  label: grafana_dashboard
+  labelValue: "1"
+  # Where the ConfigMap goes. Empty means the release's namespace.
+  namespace: ""
+  # Such as {grafana_folder: Network}.
+  annotations: {}
+
 admissionPolicy:
   # Limit each agent to Bootlace's own fields on its own Node and Pod. Takes effect from Kubernetes 1.30.
   enabled: true

@@ -17,7 +17,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* The values that an agent reads once: all but the live ones, and those that only shape the manifests. */}}
 {{- define "bootlace.settings" -}}
-{{- $values := omit (deepCopy .Values) "global" "crds" "image" "imagePullSecrets" "admissionPolicy" "prometheus" "resources" "nodeSelector" "podAnnotations" "updateStrategy" }}
+{{- $values := omit (deepCopy .Values) "global" "crds" "image" "imagePullSecrets" "admissionPolicy" "prometheus" "dashboards" "resources" "nodeSelector" "podAnnotations" "updateStrategy" }}
 {{- $_ := unset $values.hubble.metrics "serviceMonitor" }}
 {{- range include "bootlace.liveValues" . | fromJson | keys }}
 {{- $_ := unset $values . }}

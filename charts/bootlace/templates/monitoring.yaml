@@ -66,3 +66,25 @@ spec:
   {{- $.Files.Get "alerts.yaml" | trim | nindent 2 }}
 {{- end }}
 {{- end }}
+{{- /* For Grafana's sidecar, which loads the ConfigMaps that have its label. */}}
+{{- with .Values.dashboards }}
+{{- if .enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: bootlace-dashboard
+  namespace: {{ .namespace | default $.Release.Namespace | quote }}
+  labels:
+    {{- /* `helm upgrade --reuse-values` gives no defaults. */}}
+    {{- $label := dict (.label | default "grafana_dashboard") (.labelValue | default "1" | toString) }}
+    {{- merge $label (include "bootlace.labels" $ | fromYaml) | toYaml | nindent 4 }}
+  {{- with .annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+data:
+  bootlace.json: |
+    {{- $.Files.Get "dashboard.json" | trim | nindent 4 }}
+{{- end }}
+{{- end }}

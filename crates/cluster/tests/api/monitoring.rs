@@ -1,4 +1,4 @@
-//! What the chart offers to Prometheus.
+//! What the chart offers to Prometheus and Grafana.
 
 use std::fs;
 use std::process::Command;
@@ -7,10 +7,10 @@ use bootlace_lab::tools;
 use serde_json::{Value, json};
 
 use crate::chart::{defaults, find, objects, render, settings};
-use crate::control_plane::run;
+use crate::control_plane::{CHART, run};
 
 const EVERYTHING: &str = "--namespace net --set prometheus.serviceMonitor.enabled=true,prometheus.rules.enabled=true \
-    --set hubble.metrics.enabled={drop},hubble.metrics.serviceMonitor.enabled=true";
+    --set hubble.metrics.enabled={drop},hubble.metrics.serviceMonitor.enabled=true,dashboards.enabled=true";
 
 fn selects(selector: &Value, labels: &Value) -> bool {
     selector.as_object().unwrap().iter().all(|(key, value)| labels[key] == *value)
@@ -71,4 +71,28 @@ fn the_rendered_alerts_are_valid() {
 fn each_alert_fires_at_its_fault_and_not_before() {
     let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/api/alerts.test.yaml");
     run(promtool().args(["test", "rules", cases])).unwrap_or_else(|failures| panic!("{failures}"));
+}
+
+/// `lab/tests/e2e/watching` runs its queries.
+#[test]
+fn the_dashboard_is_the_charts_file_under_the_label_that_grafana_seeks() {
+    assert!(!render("").unwrap().contains("bootlace-dashboard"));
+    let map = |values: &str| {
+        let objects = objects(&format!("--namespace net --set dashboards.enabled=true,{values}"));
+        find(&objects, "ConfigMap", "bootlace-dashboard").clone()
+    };
+    let plain = map("dashboards.label=null,dashboards.labelValue=null");
+    assert_eq!(
+        plain["data"]["bootlace.json"],
+        fs::read_to_string(format!("{CHART}/dashboard.json")).unwrap()
+    );
+    assert_eq!(plain["metadata"]["labels"]["grafana_dashboard"], "1");
+    assert_eq!(plain["metadata"]["namespace"], "net");
+
+    let values = ["namespace=watch", "label=board", "labelValue=2", "annotations.folder=Net"];
+    let moved = &map(&values.map(|value| format!("dashboards.{value}")).join(","))["metadata"];
+    assert_eq!(
+        [&moved["namespace"], &moved["labels"]["board"], &moved["annotations"]["folder"]],
+        ["watch", "2", "Net"]
+    );
 }

@@ -1,5 +1,6 @@
 //! What an operator sees of a new cluster that has LoadBalancer addresses, BGP and a VIP.
 
+mod dashboard;
 mod page;
 
 use anyhow::Result;
@@ -7,6 +8,7 @@ use bootlace_lab::router::{NODES_ASN, Router};
 use bootlace_lab::{Family, Lab, Spec};
 use serde_json::{Value, json};
 
+use crate::shared::flows::scenario::Scenario;
 use crate::support::own_cluster;
 
 fn values(lab: &Lab) -> Value {
@@ -15,6 +17,8 @@ fn values(lab: &Lab) -> Value {
         "loadBalancer": {"pools": [Family::V4.lan(150), routed]},
         "bgp": {"localASN": NODES_ASN, "peers": [Router::Bird.peer(lab)]},
         "vip": {"address": Family::V4.lan(100)},
+        "hubble": {"http": {"enabled": true}, "metrics": {"enabled": ["flow", "dns", "http"]}},
+        "dashboards": {"enabled": true},
     })
 }
 
@@ -26,6 +30,7 @@ fn a_cluster_is_followed_from_its_install_to_an_api_outage() -> Result<()> {
         lab.install(&values)?;
         lab.await_healthy()?;
 
+        let _prometheus = dashboard::Prometheus::start(lab)?;
         let (_ui, mut browser) = crate::shared::ui::open_page(lab)?;
         page::probes_raise_no_alarm(lab, &mut browser)?;
         page::a_node_ports_connections_count_once(lab, &mut browser)?;
@@ -35,6 +40,7 @@ fn a_cluster_is_followed_from_its_install_to_an_api_outage() -> Result<()> {
         values["bgp"]["peers"] = json!([Router::Bird.peer(lab), absent]);
         lab.upgrade(&values)?;
         page::addresses_have_their_announcers(lab, &mut browser)?;
+        dashboard::every_query_has_data(lab, &Scenario::play(lab, "shop")?)?;
         page::an_api_outage_leaves_the_last_known_nodes(lab, &mut browser)?;
         assert_eq!(browser.complaints, [""; 0]);
         Ok(())
