@@ -13,7 +13,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::{Family, Netns, Transport};
 
-/// Answers over UDP and TCP until it is dropped, always by way of an alias.
+/// Answers over UDP and TCP until it is dropped, always by way of an alias. An empty name in its zone is every name.
 pub struct Resolver {
     zone: Arc<Zone>,
     sockets: [Socket; 2],
@@ -83,8 +83,10 @@ impl Zone {
             30,
             RData::CNAME(CNAME(alias.clone())),
         ));
-        for (_, address) in
-            self.records.iter().filter(|(name, _)| name.eq_ignore_ascii_case(&qname.to_string()))
+        for (_, address) in self
+            .records
+            .iter()
+            .filter(|(name, _)| name.is_empty() || name.eq_ignore_ascii_case(&qname.to_string()))
         {
             let data = match *address {
                 IpAddr::V4(address) => RData::A(address.into()),

@@ -4,6 +4,7 @@ mod announcing;
 mod chart;
 mod drift;
 mod load;
+mod lookups;
 mod nodes;
 mod pods;
 mod policies;
@@ -61,6 +62,8 @@ pub enum Figure {
     Drift,
     /// One agent against many NetworkPolicies and Pods, and against a tenth of them
     PolicyScale,
+    /// What the DNS proxy adds to a lookup
+    Lookups,
     /// The outage of a LoadBalancer address after a power cut, by ARP and by BGP with BFD
     Failover,
     /// Assigning and announcing a thousand LoadBalancer addresses, a quarter at a time
@@ -193,6 +196,9 @@ impl Bench<'_> {
         }
         if is_bootlace && self.wants(&[PolicyScale]) {
             self.in_lab(stack, 2, policies::measure);
+        }
+        if is_bootlace && self.wants(&[Lookups]) {
+            self.in_lab(stack, 2, lookups::measure);
         }
         if is_bootlace && self.wants(&[Failover, LoadBalancers]) {
             self.attempt("announcing", announcing::measure);

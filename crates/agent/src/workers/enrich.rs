@@ -17,7 +17,6 @@ use bootlace_model::endpoints::Endpoint;
 use bootlace_model::net::{Family, Protocol, gateway_ip};
 use bootlace_model::network::RangeKind;
 use bootlace_model::node::NodeState;
-use bootlace_model::objects::Name;
 use bootlace_model::policy::{Direction, PolicyName, ProtocolPort, Role};
 use bootlace_model::services::FrontendKey;
 use ipnet::IpNet;
@@ -261,7 +260,7 @@ mod tests {
     fn a_list_of_policies_is_kept_once_and_only_while_a_drop_names_it() {
         let (mut lists, list) = (PolicyLists::default(), |name| {
             Arc::from([PolicyName {
-                name: Name::new("shop", name),
+                name: bootlace_model::objects::Name::new("shop", name),
                 kind: bootlace_model::policy::Kind::Cilium,
             }])
         });

@@ -1,5 +1,6 @@
 //! `bootlace policy verdict --files`. The end-to-end tests ask a live cluster.
 
+mod kinds;
 mod paths;
 mod reading;
 
@@ -74,7 +75,8 @@ fn json_gives_both_sides() {
     let (_, output) = verdict(POLICIES, "--from shop/cart --to shop/db --port 5432 --format json");
     let answer: Value = serde_json::from_str(&output).unwrap();
     assert_eq!((&answer["allowed"], &answer["egress"]["isolatedBy"]), (&json!(true), &json!([])));
-    assert_eq!(answer["ingress"]["allowedBy"], json!([{"policy": "shop/db", "rule": 1}]));
+    let rule = json!({"policy": "shop/db", "kind": "NetworkPolicy", "tier": "NetworkPolicy", "list": "ingress", "rule": 1});
+    assert_eq!(answer["ingress"]["allowedBy"], json!([rule]));
 }
 
 #[test]

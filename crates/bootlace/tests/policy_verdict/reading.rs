@@ -78,7 +78,7 @@ fn left_out() -> Vec<(String, &'static str)> {
                  name: {{ .Release.Name }}\n  namespace: shop\nspec:\n  podSelector:\n    matchLabels: {app: db}\n  \
                  ingress: {{ toYaml .Values.rules }}\n{{- end }}\n";
     let cilium = "{apiVersion: cilium.io/v2, kind: CiliumNetworkPolicy, metadata: {name: a, namespace: shop}, \
-                  specs: [{endpointSelector: {matchLabels: {app: db}}, ingressDeny: [{}]}]}";
+                  specs: [{endpointSelector: {matchLabels: {app: db}}, ingresDeny: [{}]}]}";
     vec![
         (policy.replace("kind: NetworkPolicy", "kind: NetworkPolcy"), "kind \"NetworkPolcy\""),
         (policy.replace("kind: NetworkPolicy", "kind: networkpolicy"), "kind \"networkpolicy\""),
@@ -94,7 +94,7 @@ fn left_out() -> Vec<(String, &'static str)> {
         (policy.replace("port: sql", "port: {{ .port }}"), "it is a template"),
         (policy.replace("port: sql", &format!("port: {}{}", "[".repeat(99), "]".repeat(99))), "limit"),
         (chart.into(), "it is a template"),
-        (cilium.into(), "does not evaluate a CiliumNetworkPolicy"),
+        (cilium.into(), "ingresDeny"),
     ]
 }
 

@@ -148,7 +148,7 @@ impl View {
     }
 
     fn has_every_kind(&self) -> bool {
-        self.listed.len() == 9
+        self.listed.len() == 10
     }
 
     fn has_services(&self, names: [&str; 2]) -> bool {

@@ -41,7 +41,7 @@ impl NodeState {
             ipcache.profile(pod, uid).is_some() && ipcache.namespace_labels(&pod.namespace).is_some();
         if policies.may_select_pods_of(&pod.namespace) && !is_known {
             return Err(NotAdmitted::Yet(format!(
-                "Bootlace has not heard of pod {:?} from the API server yet, and NetworkPolicies go by its labels",
+                "Bootlace has not heard of pod {:?} from the API server yet, and policies go by its labels",
                 pod.to_string()
             )));
         }

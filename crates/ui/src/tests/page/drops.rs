@@ -12,7 +12,12 @@ pub fn a_red_line_offers_its_rule_and_turns_normal_once_mended(
     browser: &mut Browser,
 ) -> Result<()> {
     let attempt = || call("shop/cart", "shop/db");
-    let lockdown = Policy { kind: "NetworkPolicy".into(), namespace: "shop".into(), name: "lockdown".into() };
+    let lockdown = Policy {
+        kind: "NetworkPolicy".into(),
+        namespace: "shop".into(),
+        name: "lockdown".into(),
+        ..Policy::default()
+    };
     let drop = || Flow { ingress_denied_by: vec![lockdown.clone()], ..denied(attempt()) };
     server.record([drop()]);
     browser.click("#namespaces button", "shop")?;
@@ -37,8 +42,12 @@ pub fn a_red_line_offers_its_rule_and_turns_normal_once_mended(
 }
 
 pub fn an_explicit_deny_is_named_and_gets_no_rule(server: &Running, browser: &mut Browser) -> Result<()> {
-    let policy =
-        Policy { kind: "ClusterNetworkPolicy".into(), namespace: String::new(), name: "tenants".into() };
+    let policy = Policy {
+        kind: "ClusterNetworkPolicy".into(),
+        namespace: String::new(),
+        name: "tenants".into(),
+        ..Policy::default()
+    };
     let drop = denied(call("shop/cart", "shop/vault"));
     server.record([Flow { drop_reason: EXPLICIT_DENY, ingress_denied_by: vec![policy], ..drop }]);
     browser.click(".box.workload.dropping", "vault")?;

@@ -23,7 +23,7 @@ fn zone(lab: &Lab) -> Vec<(&'static str, IpAddr)> {
     ];
     names
         .iter()
-        .flat_map(|(name, machine)| Family::BOTH.map(|family| (*name, machine.ip_in(family))))
+        .flat_map(|(name, machine)| [Family::V4, Family::V6].map(|family| (*name, machine.ip_in(family))))
         .collect()
 }
 
@@ -131,7 +131,7 @@ fn a_late_crd_is_noticed_and_lookups_behind_a_nodes_cache_outlive_the_agent() ->
             absence.join().unwrap()
         })?;
 
-        let proxies = || node.sh("cat /sys/fs/cgroup/bootlace-dns/cgroup.procs /sys/fs/cgroup/*/bootlace-dns/cgroup.procs 2>/dev/null; true");
+        let proxies = || node.sh("find /sys/fs/cgroup -maxdepth 2 -name bootlace-dns | while read -r it; do cat $it/cgroup.procs; done");
         node.command("kill")?.arg("-KILL").args(proxies()?.split_whitespace()).read()?;
         await_refusals(&client.with_timeout(super::SILENCE), cache)?;
         lab.api()?.delete(&bootlace_lab::Api::path_of(&policy)?)?;
