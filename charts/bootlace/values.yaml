@@ -5,6 +5,8 @@ image:
   repository: localhost/bootlace
   # Empty means the chart's appVersion.
   tag: ""
+  # Such as sha256:4f53…. It pins the image, whatever the tag says.
+  digest: ""
   # IfNotPresent lets a node start while the registry is out of reach.
   pullPolicy: IfNotPresent
 # Secrets for a private registry, such as [{name: registry-login}].
@@ -102,6 +104,13 @@ vip:
   balance: false
   # l2, or bgp for every healthy control-plane node to announce it to bgp.peers.
   announce: l2
+  # The nodes that may hold it. Empty means those with the label node-role.kubernetes.io/control-plane.
+  nodeSelector: {}
+  # A holder that gets no CPU for a third of a second loses the address, so set no CPU limit.
+  resources:
+    requests:
+      cpu: 100m
+      memory: 32Mi
 
 # Report what policies would deny, as flows and in a metric, and let it through.
 policyAuditMode: false
@@ -143,6 +152,24 @@ hubble:
       interval: 10s
       relabelings: []
       metricRelabelings: []
+  export:
+    static:
+      # Write flows to a file on each node, as lines of JSON.
+      enabled: false
+      # A path on the host, or stdout.
+      filePath: /var/log/bootlace/flows.log
+      # The fields to keep, such as [time, source, destination, verdict]. Empty means all.
+      fieldMask: []
+      # Hubble's filters in JSON, such as ['{"verdict":["DROPPED"]}']. A flow must match one, if there are any.
+      allowList: []
+      # Likewise. A flow must match none.
+      denyList: []
+      # The size at which the file is rotated.
+      fileMaxSizeMb: 10
+      # How many rotated files are kept.
+      fileMaxBackups: 5
+      # Gzip the rotated files.
+      fileCompress: false
 
 # How many entries each of a node's BPF maps holds.
 bpf:
@@ -167,6 +194,8 @@ bpf:
 
 # How much the agents log: error, warn, info or debug.
 logLevel: info
+# How the agents and the VIP log: text, or json for one object a line.
+logFormat: text
 # The TCP port on each node for /healthz, /readyz and /metrics.
 healthPort: 9745
 
@@ -214,6 +243,21 @@ resources:
 # The nodes that get an agent. A node without one has no pod network.
 nodeSelector:
   kubernetes.io/os: linux
+# Narrows that choice further.
+affinity: {}
+# For the agents and the VIP. A node that is not ready yet has taints, which they must tolerate.
+tolerations:
+  - operator: Exists
+# For the agents and the VIP.
+priorityClassName: system-node-critical
+# More labels for every object of the chart.
+commonLabels: {}
+# More labels for the pods of the agents and the VIP.
+podLabels: {}
+# More environment variables for the agents, such as [{name: TZ, value: UTC}].
+extraEnv: []
+# How long a new agent must be ready before the rollout goes on.
+minReadySeconds: 0
 # More annotations for the agents' pods.
 podAnnotations: {}
 # How agents are replaced. Traffic keeps flowing on a node while its agent is away.

@@ -1,8 +1,25 @@
+{{/* Bootlace's own win over commonLabels, since selectors and commands go by them. */}}
 {{- define "bootlace.labels" -}}
-app.kubernetes.io/name: bootlace
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- $own := dict "app.kubernetes.io/name" "bootlace" "app.kubernetes.io/instance" .Release.Name "app.kubernetes.io/version" .Chart.AppVersion "app.kubernetes.io/managed-by" .Release.Service }}
+{{- merge $own (.Values.commonLabels | default dict) | toYaml }}
+{{- end }}
+
+{{- define "bootlace.image" -}}
+{{- $name := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
+{{- compact (list $name .Values.image.digest) | join "@" | quote }}
+{{- end }}
+
+{{/* What the agent's pod and the VIP's share. `helm upgrade --reuse-values` gives a new value no default. */}}
+{{- define "bootlace.podSpec" -}}
+priorityClassName: {{ .Values.priorityClassName | default "system-node-critical" | quote }}
+hostNetwork: true
+dnsPolicy: Default
+enableServiceLinks: false
+terminationGracePeriodSeconds: 5
+tolerations: {{ ternary .Values.tolerations (list (dict "operator" "Exists")) (hasKey .Values "tolerations") | toJson }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{- define "bootlace.vipLabels" -}}
@@ -17,7 +34,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* The values that an agent reads once: all but the live ones, and those that only shape the manifests. */}}
 {{- define "bootlace.settings" -}}
-{{- $values := omit (deepCopy .Values) "global" "crds" "image" "imagePullSecrets" "admissionPolicy" "prometheus" "dashboards" "resources" "nodeSelector" "podAnnotations" "updateStrategy" }}
+{{- $values := omit (deepCopy .Values) "global" "crds" "image" "imagePullSecrets" "admissionPolicy" "prometheus" "dashboards" "resources" "nodeSelector" "podAnnotations" "updateStrategy" "commonLabels" "podLabels" "tolerations" "affinity" "priorityClassName" "extraEnv" "minReadySeconds" "logFormat" }}
 {{- $_ := unset $values.hubble.metrics "serviceMonitor" }}
 {{- range include "bootlace.liveValues" . | fromJson | keys }}
 {{- $_ := unset $values . }}

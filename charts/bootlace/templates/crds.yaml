@@ -3,13 +3,14 @@ The agents read each field themselves, and name a mistake in an Event and in `bo
 all that is written: a field that the API server pruned could turn a narrow rule into a wide one.
 */}}
 {{- $wanted := list }}
-{{- if .Values.crds.cilium }}
+{{- $values := .Values.crds | default dict }}
+{{- if $values.cilium }}
 {{- $cilium := dict "group" "cilium.io" "versions" (list "v2") }}
 {{- $wanted = append $wanted (merge (dict "kind" "CiliumNetworkPolicy" "plural" "ciliumnetworkpolicies" "short" "cnp" "scope" "Namespaced") $cilium) }}
 {{- $wanted = append $wanted (merge (dict "kind" "CiliumClusterwideNetworkPolicy" "plural" "ciliumclusterwidenetworkpolicies" "short" "ccnp") $cilium) }}
 {{- $wanted = append $wanted (merge (dict "kind" "CiliumCIDRGroup" "plural" "ciliumcidrgroups" "short" "ccg" "versions" (list "v2" "v2alpha1")) $cilium) }}
 {{- end }}
-{{- if .Values.crds.clusterNetworkPolicy }}
+{{- if $values.clusterNetworkPolicy }}
 {{- $wanted = append $wanted (dict "group" "policy.networking.k8s.io" "kind" "ClusterNetworkPolicy" "plural" "clusternetworkpolicies" "versions" (list "v1alpha2" "v1beta1")) }}
 {{- end }}
 {{- range $crd := $wanted }}

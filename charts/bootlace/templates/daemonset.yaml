@@ -10,12 +10,15 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: bootlace
+  {{- with int .Values.minReadySeconds }}
+  minReadySeconds: {{ . }}
+  {{- end }}
   updateStrategy:
     {{- ternary (pick .Values.updateStrategy "type") .Values.updateStrategy (eq .Values.updateStrategy.type "OnDelete") | toYaml | nindent 4 }}
   template:
     metadata:
       labels:
-        {{- include "bootlace.labels" . | nindent 8 }}
+        {{- merge (include "bootlace.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -24,25 +27,18 @@ spec:
     # for a cloud controller has none of them.
     spec:
       serviceAccountName: bootlace
-      priorityClassName: system-node-critical
-      hostNetwork: true
+      {{- include "bootlace.podSpec" . | nindent 6 }}
       hostPID: true
-      dnsPolicy: Default
-      enableServiceLinks: false
-      terminationGracePeriodSeconds: 5
-      tolerations:
-        - operator: Exists
+      {{- with .Values.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       {{- with .Values.nodeSelector }}
       nodeSelector:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
       containers:
         - name: agent
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "bootlace.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [/usr/bin/bootlace]
           args: [agent]
@@ -55,6 +51,12 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: BOOTLACE_SETTINGS
               value: {{ include "bootlace.settings" . | quote }}
+            {{- if eq (toString .Values.logFormat) "json" }}
+            - {name: BOOTLACE_LOG_FORMAT, value: json}
+            {{- end }}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           securityContext:
             privileged: true
             runAsUser: 0

@@ -20,29 +20,23 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "bootlace.vipLabels" $ | nindent 8 }}
+        {{- merge (include "bootlace.vipLabels" $ | fromYaml) ($.Values.podLabels | default dict) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
-      priorityClassName: system-node-critical
-      hostNetwork: true
-      dnsPolicy: Default
-      enableServiceLinks: false
-      terminationGracePeriodSeconds: 5
-      tolerations:
-        - operator: Exists
+      {{- include "bootlace.podSpec" $ | nindent 6 }}
+      {{- if .nodeSelector }}
+      nodeSelector: {{ toJson .nodeSelector }}
+      {{- else }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions:
                   - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-      {{- with $.Values.imagePullSecrets }}
-      imagePullSecrets:
-        {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:
         - name: vip
-          image: {{ printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
+          image: {{ include "bootlace.image" $ }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           command: [/usr/bin/bootlace]
           args:
@@ -66,8 +60,11 @@ spec:
             {{- include "bootlace.vipRouters" $ | indent 12 }}
             {{- end }}
             - "--health=https://127.0.0.1:{{ int .apiServerPort }}/readyz?exclude=etcd&exclude=etcd-readiness"
-          resources:
-            requests: {cpu: 100m, memory: 32Mi}
+          {{- if eq (toString $.Values.logFormat) "json" }}
+          env:
+            - {name: BOOTLACE_LOG_FORMAT, value: json}
+          {{- end }}
+          resources: {{ .resources | default (dict "requests" (dict "cpu" "100m" "memory" "32Mi")) | toJson }}
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false

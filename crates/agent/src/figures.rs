@@ -20,6 +20,7 @@ pub struct Figures {
     pub maps: Vec<Usage>,
     pub drops: Vec<(&'static str, u64)>,
     pub audited: u64,
+    pub flows_not_exported: u64,
     /// By reason, including those that the report has no room for.
     pub problems: BTreeMap<Reason, u32>,
     /// Those that pods hold.

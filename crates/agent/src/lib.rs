@@ -25,6 +25,7 @@ mod workers;
 use bootlace_model::objects::Name;
 
 pub use host_namespace::HostNamespace;
+pub use settings::start_logging;
 pub use start::run;
 
 /// Who this agent is.

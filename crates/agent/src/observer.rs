@@ -9,14 +9,15 @@ use std::time::Duration;
 use bootlace_cluster::{Api, Review};
 use bootlace_flows::api::Status;
 use bootlace_flows::server::{self, Gate};
-use bootlace_flows::{Batch, Metrics, Recorder, Store, async_trait};
+use bootlace_flows::{Batch, Exporter, Metrics, Recorder, Store, async_trait};
 use bootlace_model::reason::Reason;
 use bootlace_model::report::Problem;
-use bootlace_model::settings::Hubble;
+use bootlace_model::settings::{Hubble, StaticExport};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::figures::Figures;
 use crate::serve::connections::{Slot, Stage, accept};
 use crate::serve::http::{BACKLOG, SharedBody, listen, respond, serve};
 
@@ -33,12 +34,17 @@ pub struct Observer {
     pub warnings: watch::Receiver<Vec<Problem>>,
 }
 
-pub fn start(node: &str, settings: &Hubble, api: Api) -> io::Result<Observer> {
+pub fn start(
+    node: &str,
+    settings: &Hubble,
+    api: Api,
+    figures: watch::Sender<Figures>,
+) -> io::Result<Observer> {
     if !settings.enabled {
-        let idle = (!settings.metrics.enabled.is_empty()).then(|| {
+        let idle = (!settings.metrics.enabled.is_empty() || settings.export.r#static.enabled).then(|| {
             Problem::new(
                 Reason::BadMetric,
-                "hubble.metrics.enabled has no effect",
+                "hubble.metrics.enabled and hubble.export have no effect",
                 "set hubble.enabled: true",
             )
         });
@@ -48,6 +54,9 @@ pub fn start(node: &str, settings: &Hubble, api: Api) -> io::Result<Observer> {
     let store = Store::new(node, settings.event_buffer_capacity as usize, metrics);
     let reviewer = Reviewer { api, node: node.into(), next_turn: Mutex::new(Instant::now()) };
     let ((batches, inbox), (warn, warnings)) = (mpsc::channel(BATCH_BACKLOG), watch::channel(problems));
+    if settings.export.r#static.enabled {
+        start_export(node, &settings.export.r#static, store.clone(), warn.clone(), figures)?;
+    }
     let (runtime, settings) =
         (tokio::runtime::Builder::new_current_thread().enable_all().build()?, settings.clone());
     let work = async move {
@@ -59,6 +68,42 @@ pub fn start(node: &str, settings: &Hubble, api: Api) -> io::Result<Observer> {
     };
     std::thread::Builder::new().name("observer".into()).spawn(move || runtime.block_on(work))?;
     Ok(Observer { batches: Some(batches), warnings })
+}
+
+/// On one more thread, so that a slow disk costs only the file its flows.
+fn start_export(
+    node: &str,
+    settings: &StaticExport,
+    store: Arc<Store>,
+    warn: watch::Sender<Vec<Problem>>,
+    figures: watch::Sender<Figures>,
+) -> io::Result<()> {
+    let tell = move |problem: Option<(String, &str)>| {
+        let problem = problem.map(|(message, fix)| Problem::new(Reason::FlowsNotExported, message, fix));
+        warn.send_if_modified(|warnings| {
+            let before = warnings.extract_if(.., |warning| warning.reason == Reason::FlowsNotExported).last();
+            warnings.extend(problem.clone());
+            before != problem
+        });
+    };
+    let exporter = match Exporter::new(settings, node) {
+        Ok(exporter) => exporter,
+        Err(error) => {
+            tell(Some((format!("no flow is exported: {error:#}"), "correct hubble.export.static")));
+            return Ok(());
+        }
+    };
+    let path = settings.file_path.clone();
+    let report = move |lost, written: io::Result<()>| {
+        figures.send_modify(|figures| figures.flows_not_exported += lost);
+        let fix = "make room on that file system, or change hubble.export.static.filePath";
+        tell(written.err().map(|error| (format!("flows cannot be written to {path}: {error}"), fix)));
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+    std::thread::Builder::new()
+        .name("export".into())
+        .spawn(move || runtime.block_on(exporter.run(store, report)))
+        .map(drop)
 }
 
 async fn record(mut inbox: mpsc::Receiver<Batch>, mut recorder: Recorder) {

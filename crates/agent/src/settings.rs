@@ -13,9 +13,8 @@ use tracing_subscriber::{Registry, fmt, reload};
 
 use crate::store::{STATE_DIR, files};
 
-/// The settings as far as they are known without the API. This also starts the log.
+/// The settings as far as they are known without the API.
 pub fn at_start(json: &str) -> Current {
-    set_log_level(LogLevel::default());
     let current = Resolver::open(json, Path::new(STATE_DIR)).resolve(Live::Unlisted);
     set_log_level(current.settings.log_level);
     current
@@ -75,15 +74,22 @@ impl Resolver {
     }
 }
 
-/// The first call sends the log to standard error.
-fn set_log_level(level: LogLevel) {
-    static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
-    let filter = FILTER.get_or_init(|| {
+static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
+
+/// Sends the log to standard error.
+pub fn start_logging(as_json: bool) {
+    FILTER.get_or_init(|| {
         let (filter, handle) = reload::Layer::new(Targets::new());
         let output = fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let output = if as_json { output.json().flatten_event(true).boxed() } else { output.boxed() };
         let _ = tracing_subscriber::registry().with(filter).with(output).try_init();
         handle
     });
+    set_log_level(LogLevel::default());
+}
+
+fn set_log_level(level: LogLevel) {
+    let Some(filter) = FILTER.get() else { return };
     let level = match level {
         LogLevel::Error => Level::ERROR,
         LogLevel::Warn => Level::WARN,
@@ -110,6 +116,7 @@ mod tests {
 
     #[test]
     fn the_log_level_changes_while_running() {
+        start_logging(false);
         for (level, shown) in [(LogLevel::Debug, [true, true]), (LogLevel::Warn, [false, false])] {
             set_log_level(level);
             assert_eq!([tracing::enabled!(Level::DEBUG), tracing::enabled!(Level::INFO)], shown);

@@ -59,7 +59,7 @@ pub async fn run(namespace: HostNamespace, identity: Identity, json: &str) -> an
     tokio::spawn(serve::proxy_health::run(shared.clone()));
     serve::health::start(settings.health_port, shared.clone())?;
     // Last, so that flows go without if they were given the port of the health checks.
-    let flows = observer::start(&identity.node.name, &settings.hubble, api.clone())?;
+    let flows = observer::start(&identity.node.name, &settings.hubble, api.clone(), shared.figures.clone())?;
     shared.relay(flows.warnings, |warnings| Event::Problems("observer", warnings));
     let workers = Workers::new(&shared, api, flows.batches, namespace.bgp_secrets_dir());
 

@@ -5,6 +5,7 @@
 
 pub mod api;
 pub mod drops;
+mod export;
 mod filter;
 mod history;
 mod message;
@@ -20,6 +21,7 @@ mod store;
 mod testing;
 mod wire;
 
+pub use export::Exporter;
 pub use metrics::Metrics;
 pub use recent::Recent;
 pub use recorder::{Batch, Event, Recorder};

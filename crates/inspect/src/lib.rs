@@ -2,7 +2,9 @@
 //!
 //! Each returns a result that serializes as its command's JSON, and renders as lines of text. Nothing here prints.
 
+mod agents;
 pub mod bgp;
+pub mod bundle;
 pub mod connectivity;
 pub mod installation;
 pub mod policy;

@@ -24,6 +24,7 @@ pub mod pod_ipam;
 pub mod policy;
 pub mod pools;
 pub mod probes;
+pub mod programmed;
 pub mod reason;
 pub mod report;
 pub mod services;

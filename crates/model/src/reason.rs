@@ -125,6 +125,7 @@ reasons! {
     // Flows, without which traffic still passes.
     BadMetric: Warning,
     FlowPortTaken: Warning,
+    FlowsNotExported: Warning,
     NoFlows: Warning,
 
     // The control-plane VIP. Any host on the link can cause ignored advertisements.

@@ -84,6 +84,12 @@ pub fn encode(report: &Report, figures: &Figures) -> String {
         ConstCounter::new(figures.audited),
     );
 
+    registry.register(
+        "flow_export_lost",
+        "Flows that the exported file lacks",
+        ConstCounter::new(figures.flows_not_exported),
+    );
+
     register_announcing(&mut registry, report, figures);
 
     let mut text = String::new();

@@ -1,5 +1,6 @@
 //! The command line, one module for each family of commands.
 
+mod bundle;
 mod diagnose;
 mod duration;
 mod inspect;
@@ -21,6 +22,10 @@ pub enum Command {
     Observe(observe::Command),
     /// Serve a live map of the cluster's traffic, for a browser on this machine
     Ui(ui::Args),
+    /// Write one archive for a bug report, with no key, token or password in it
+    ///
+    /// It names what it could not get, and exits with 0 all the same. Without the API server, run it as root on a node.
+    Bundle(bundle::Args),
     #[command(flatten)]
     Diagnose(diagnose::Command),
     #[cfg(target_os = "linux")]
@@ -38,6 +43,7 @@ impl Command {
             Self::Inspect(command) => command.run(),
             Self::Observe(command) => command.run(),
             Self::Ui(args) => block_on(args.run()),
+            Self::Bundle(args) => block_on(args.run()),
             Self::Diagnose(command) => command.run(),
             #[cfg(target_os = "linux")]
             Self::Node(command) => command.run(),
@@ -58,5 +64,11 @@ fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Resul
 
 /// Sends the log of a long-running command to standard error.
 fn start_logging() {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    if wants_json_logs() { log.json().flatten_event(true).init() } else { log.init() }
+}
+
+/// The chart sets this from `logFormat`.
+fn wants_json_logs() -> bool {
+    std::env::var_os("BOOTLACE_LOG_FORMAT").is_some_and(|format| format == "json")
 }

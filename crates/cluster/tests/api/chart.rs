@@ -1,7 +1,7 @@
 //! What the chart renders, with no cluster.
 
 use bootlace_model::settings::{CONFIG_MAP, LIVE_KEYS, Live, LogLevel, Settings, resolve};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::control_plane::{CHART, run, tool};
 
@@ -49,6 +49,44 @@ fn values_reach_the_agent() {
     let settings = settings("--set k8sServicePort=443,ipam.pool={fd00::/48} --set-json bpf.flows=4000000");
     assert_eq!((settings.k8s_service_port, settings.bpf.flows), (Some(443), 4_000_000));
     assert_eq!(settings.ipam.pool, ["fd00::/48".parse().unwrap()]);
+}
+
+#[test]
+fn the_usual_values_of_a_chart_reach_the_pods_and_not_the_settings() {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let values = format!(
+        "--set vip.address=10.0.0.9,image.digest={digest},commonLabels.team=net,podLabels.tier=base,logFormat=json \
+         --set priorityClassName=high,minReadySeconds=7,vip.nodeSelector.role=lb,vip.resources.limits.memory=1Gi \
+         --set tolerations[0].key=a,extraEnv[0].name=TZ,extraEnv[0].value=UTC,affinity.nodeAffinity.x=y \
+         --set podLabels.app\\.kubernetes\\.io/name=mine"
+    );
+    let objects = objects(&values);
+    assert!(objects.iter().all(|object| object["metadata"]["labels"]["team"] == "net"));
+    let [agent, vip] = ["bootlace", "bootlace-vip"].map(|name| {
+        let set = &find(&objects, "DaemonSet", name)["spec"];
+        let (labels, pod) = (&set["template"]["metadata"]["labels"], &set["template"]["spec"]);
+        assert_eq!(["team", "tier", "app.kubernetes.io/name"].map(|key| &labels[key]), ["net", "base", name]);
+        assert_eq!(
+            (&pod["priorityClassName"], &pod["tolerations"]),
+            (&json!("high"), &json!([{"key": "a"}]))
+        );
+        assert!(pod["containers"][0]["image"].as_str().unwrap().ends_with(&format!("@{digest}")));
+        assert!(pod["containers"][0]["env"].to_string().contains("BOOTLACE_LOG_FORMAT"));
+        (set, pod)
+    });
+    assert!(agent.0["minReadySeconds"] == 7 && agent.1["affinity"]["nodeAffinity"]["x"] == "y");
+    assert_eq!(
+        agent.1["containers"][0]["env"].as_array().unwrap().last(),
+        Some(&json!({"name": "TZ", "value": "UTC"}))
+    );
+    assert!(vip.1["nodeSelector"] == json!({"role": "lb"}) && vip.1["affinity"].is_null());
+    assert_eq!(vip.1["containers"][0]["resources"]["limits"]["memory"], "1Gi");
+    assert_eq!(settings(&values), settings("--set vip.address=10.0.0.9"));
+
+    // `helm upgrade --reuse-values` from a release that lacks them.
+    let lacking = "tolerations priorityClassName crds logFormat extraEnv podLabels commonLabels minReadySeconds affinity";
+    let lacking: String = lacking.split(' ').map(|value| format!("--set {value}=null ")).collect();
+    assert_eq!(pod_template(&lacking), pod_template(""));
 }
 
 #[test]

@@ -95,6 +95,10 @@ impl DnsMaps {
         grants.iter().map(add).fold(Ok(()), Result::and)
     }
 
+    pub fn is_granted(&self, device: u32, address: IpAddr, names: u64, now: u32) -> bool {
+        self.grants.get(&key(device, address, names)).is_some_and(|until| now <= until)
+    }
+
     pub fn remove_grant(&self, grant: &Grant) {
         self.grants.remove(&key(grant.device, grant.address, grant.names));
     }

@@ -12,6 +12,7 @@ mod mounts;
 mod node;
 mod policy;
 mod programs;
+pub mod readings;
 mod responders;
 mod services;
 mod sys;

@@ -194,11 +194,11 @@ fn encode_verdict(wanted: &Arc<Verdict>) -> verdict {
     verdict { names, action, is_firm: wanted.is_firm().into() }
 }
 
-fn subject_key(bank: u8, ip: &IpAddr) -> policy_address_key {
+pub(super) fn subject_key(bank: u8, ip: &IpAddr) -> policy_address_key {
     peer_key(bank, &(*ip).into())
 }
 
-fn peer_key(bank: u8, PeerKey { role, net }: &PeerKey) -> policy_address_key {
+pub(super) fn peer_key(bank: u8, PeerKey { role, net }: &PeerKey) -> policy_address_key {
     const BEFORE_ADDRESS: u32 = 32;
     let range = range_key::from(*net);
     let role = match role {
@@ -216,7 +216,7 @@ fn peer_key(bank: u8, PeerKey { role, net }: &PeerKey) -> policy_address_key {
     }
 }
 
-fn verdict_key(bank: u8, &PolicyKey { rule_set, identity, ports }: &PolicyKey) -> policy_key {
+pub(super) fn verdict_key(bank: u8, &PolicyKey { rule_set, identity, ports }: &PolicyKey) -> policy_key {
     const WHOLE: u32 = 128;
     policy_key {
         prefix_length: WHOLE - u32::from(ports.free_bits),

@@ -10,7 +10,7 @@ use bootlace_model::policy::verdict::{Evaluation, Evaluator};
 use bootlace_model::policy::{Action, Direction, Policies, RuleName};
 use serde::Serialize;
 
-use super::trace::{Entry, Trace};
+use super::connection::{Entry, Trace};
 use crate::text::some_of;
 
 #[derive(Serialize)]
@@ -52,8 +52,8 @@ pub struct Path {
 
 #[derive(PartialEq, Serialize)]
 pub struct SeenAs {
-    address: IpAddr,
-    node: Box<str>,
+    pub address: IpAddr,
+    pub node: Box<str>,
     pub reason: String,
 }
 
@@ -201,7 +201,7 @@ impl Path {
 }
 
 impl SeenAs {
-    fn new(source: &Source) -> Option<Self> {
+    pub(super) fn new(source: &Source) -> Option<Self> {
         let (node, address, reason) = match source {
             Source::Client | Source::OutOfRange(_) => return None,
             Source::Hairpin { node, dialled } => (

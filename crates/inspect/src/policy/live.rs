@@ -28,7 +28,7 @@ const NAMESPACE: Kind = ("Namespace", "v1");
 const SERVICE: Kind = ("Service", "v1");
 const SLICE: Kind = ("EndpointSlice", "discovery.k8s.io/v1");
 
-pub struct Cluster(Client);
+pub struct Cluster(pub Client);
 
 impl Cluster {
     pub async fn connect(args: &ClusterArgs, progress: Progress) -> anyhow::Result<Self> {
@@ -73,6 +73,12 @@ impl Cluster {
             add(&mut objects, if_allowed(self.get(("ConfigMap", "v1"), Some(&namespace), &name).await))?;
         }
         Ok(objects)
+    }
+
+    /// `None` without such a Service, or for a headless one.
+    pub async fn cluster_ip(&self, name: &Name) -> anyhow::Result<Option<std::net::IpAddr>> {
+        let services = self.get(SERVICE, Some(&name.namespace), &name.name).await.map_err(failure)?;
+        Ok(services.first().and_then(|service| text(&service.object, "/spec/clusterIP").parse().ok()))
     }
 
     /// All that any verdict could need.

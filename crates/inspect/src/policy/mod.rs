@@ -1,6 +1,7 @@
 //! `bootlace policy`: may this connect, which rule decides, and which rules would suit the traffic?
 
 mod answer;
+mod connection;
 mod files;
 mod left_out;
 mod live;
@@ -12,22 +13,25 @@ mod policies;
 mod preview;
 mod query;
 mod render;
+mod steps;
 mod suggest;
-mod trace;
+mod tracer;
 
 use std::path::PathBuf;
 
 use bootlace_cluster::operator::ClusterArgs;
 
 pub use self::answer::Answer;
+use self::connection::Trace;
 use self::live::Cluster;
 use self::objects::Objects;
 pub use self::observed::Observed;
 pub use self::preview::Preview;
 pub use self::query::{Query, Target};
+pub use self::steps::Journey;
 pub use self::suggest::{Suggestion, suggest};
-use self::trace::Trace;
 use crate::Progress;
+use crate::agents::Agents;
 
 pub async fn in_cluster(query: &Query, cluster: &ClusterArgs, progress: Progress) -> anyhow::Result<Answer> {
     let cluster = Cluster::connect(cluster, progress).await?;
@@ -36,6 +40,12 @@ pub async fn in_cluster(query: &Query, cluster: &ClusterArgs, progress: Progress
     cluster.add_policies(&mut objects, Some(trace.namespaces())).await?;
     let policies = policies::read(&objects, &mut trace)?;
     Answer::new(&trace, &policies)
+}
+
+/// Goes by the nodes' maps, where [`in_cluster`] goes by the cluster's objects.
+pub async fn trace(query: Query, args: &ClusterArgs, progress: Progress) -> anyhow::Result<Journey> {
+    let cluster = Cluster::connect(args, progress).await?;
+    tracer::trace(&cluster, &Agents::find(&cluster.0, args.namespace.as_deref()).await?, query).await
 }
 
 /// The files are read first, so that a mistake in them shows before `observed` is waited for.

@@ -12,12 +12,12 @@ use bootlace_model::policy::verdict::Evaluator;
 use bootlace_model::policy::{Attribute, Peer, PodSelector, Policies, Policy, PolicyName, Subjects};
 use serde_json::Value;
 
+use super::connection::Trace;
 use super::left_out::{could_select_node, could_select_pod};
 use super::network;
 use super::objects::{
     NAME_LABEL, Objects, conflict, converted, enforced_kind, placeholder, text, why_unread,
 };
-use super::trace::Trace;
 use crate::text::some_of;
 
 /// Also gives the trace its namespaces' labels.

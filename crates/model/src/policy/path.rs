@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use crate::ipcache::IpCache;
 use crate::net::{Family, Protocol, gateway_ip};
 use crate::objects::{Change, EndpointSlice, Name, Node, Service};
-use crate::services::{Clients, Frontend, FrontendKey, HostPort, ServiceTable};
+use crate::services::{Balancing, Clients, Frontend, FrontendKey, HostPort, ServiceTable};
 use crate::settings::{ChainingMode, RoutingMode, Settings};
 
 /// One end of a connection: a pod, a node's host socket, or an outside host, which has neither a pod nor a node.
@@ -85,6 +85,8 @@ pub struct Network {
     pub slices: Vec<(Name, EndpointSlice)>,
     /// By pod.
     pub host_ports: Vec<(Name, Vec<HostPort>)>,
+    /// What some nodes' maps really hold at the dialled address. It counts in place of what they should.
+    pub programmed: BTreeMap<Box<str>, Vec<(FrontendKey, Frontend)>>,
 }
 
 /// A frontend as one node serves it.
@@ -186,8 +188,14 @@ impl Network {
         let Some(entry) = via.or(owner) else { return Ok(None) };
         let Some(served) = served_at(entry, true)? else { return Ok(None) };
         let (arriving, source) = self.leaving(client, address)?;
+        let is_dsr =
+            served.frontend.balancing == Balancing::Dsr && client.is_outsider() && port.1 != Protocol::Sctp;
         let paths = self.to_backends(&served, true, arriving, port.1, |server, _| {
-            let source = self.outside_source(entry, server, Some(address), source.clone())?;
+            let source = if is_dsr {
+                Source::Client
+            } else {
+                self.outside_source(entry, server, Some(address), source.clone())?
+            };
             Ok((vec![(dialled.clone(), port.0)], source))
         });
         paths.map(Some)
@@ -232,8 +240,12 @@ impl Network {
     ) -> Result<Option<Served>, NoPath> {
         let table = self.table_of(node, owner);
         let others = if outside { Clients::Inside } else { Clients::Outside };
+        let frontend_at = |key: FrontendKey| match self.programmed.get(node) {
+            Some(held) => held.iter().find(|(other, _)| *other == key).map(|(_, frontend)| frontend.clone()),
+            None => table.frontends(&[key].into()).find_map(|(_, frontend)| frontend),
+        };
         let look_up = |key: FrontendKey| {
-            let frontend = table.frontends(&[key].into()).find_map(|(_, frontend)| frontend)?;
+            let frontend = frontend_at(key)?;
             let service = table.service_at(&key).map(|(name, _)| Through::Service(name.clone()));
             (frontend.clients != others)
                 .then(|| Served { through: service.unwrap_or(Through::HostPort), frontend })

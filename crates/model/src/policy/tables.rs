@@ -59,7 +59,7 @@ pub struct PeerKey {
 }
 
 /// What a gateway IP stands for as a client. Without an entry for its role, that for `Any` holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Role {
     Any,
     HostSocket,

@@ -13,7 +13,7 @@ use crate::objects::{Algorithm, ForwardingMode};
 use crate::objects::{EndpointSlice, Service, ServicePort, TrafficPolicy};
 use crate::settings::LoadBalancer;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FrontendKey {
     /// An unspecified address stands for each of the node's own.
     pub address: IpAddr,
@@ -38,7 +38,7 @@ impl FrontendKey {
 }
 
 /// Which clients a frontend translates. Packets from other clients pass untranslated.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Clients {
     #[default]
@@ -50,7 +50,7 @@ pub enum Clients {
 }
 
 /// How outside clients' connections are spread over backends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Balancing {
     #[default]
@@ -72,7 +72,7 @@ impl Balancing {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Frontend {
     pub clients: Clients,
     pub balancing: Balancing,

@@ -236,6 +236,7 @@ pub struct Hubble {
     pub port: u16,
     pub http: HubbleHttp,
     pub metrics: HubbleMetrics,
+    pub export: HubbleExport,
 }
 
 impl Default for Hubble {
@@ -246,6 +247,7 @@ impl Default for Hubble {
             port: 9746,
             http: HubbleHttp::default(),
             metrics: HubbleMetrics::default(),
+            export: HubbleExport::default(),
         }
     }
 }
@@ -267,6 +269,42 @@ pub struct HubbleMetrics {
 impl Default for HubbleMetrics {
     fn default() -> Self {
         Self { enabled: Vec::new(), port: 9965 }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HubbleExport {
+    pub r#static: StaticExport,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct StaticExport {
+    pub enabled: bool,
+    /// On the host, or `stdout`.
+    pub file_path: String,
+    pub field_mask: Vec<String>,
+    /// Each is one of Hubble's filters, in JSON.
+    pub allow_list: Vec<String>,
+    pub deny_list: Vec<String>,
+    pub file_max_size_mb: u32,
+    pub file_max_backups: u32,
+    pub file_compress: bool,
+}
+
+impl Default for StaticExport {
+    fn default() -> Self {
+        Self {
+            enabled: false,
+            file_path: "/var/log/bootlace/flows.log".into(),
+            field_mask: Vec::new(),
+            allow_list: Vec::new(),
+            deny_list: Vec::new(),
+            file_max_size_mb: 10,
+            file_max_backups: 5,
+            file_compress: false,
+        }
     }
 }
 

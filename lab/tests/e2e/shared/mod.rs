@@ -10,6 +10,7 @@ mod cni;
 pub mod flows;
 mod forwarding;
 mod healing;
+mod on_call;
 pub mod policy;
 mod settings;
 pub mod spoofing;

@@ -9,6 +9,7 @@ use anyhow::Context;
 use bootlace_check::doctor::{Outage, Snapshot};
 use bootlace_check::printable;
 use bootlace_cluster::operator::{Attempt, ClusterArgs};
+use bootlace_inspect::bundle::archive;
 
 use super::{Assumptions, Format, collect};
 
@@ -16,7 +17,8 @@ use super::{Assumptions, Format, collect};
 pub struct Args {
     /// Judge saved output in place of a cluster; - is standard input
     ///
-    /// Takes `kubectl get -o yaml` or `-o json`, `kubectl describe node` and logs, in one file or several.
+    /// Takes `kubectl get -o yaml` or `-o json`, `kubectl describe node` and logs, in one file or several. Or
+    /// the .tar.gz that `bundle` wrote.
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["kubeconfig", "context", "server"])]
     from: Vec<PathBuf>,
     /// How to print the findings
@@ -42,10 +44,17 @@ impl Args {
         for path in &self.from {
             match &*path.to_string_lossy() {
                 "-" => snapshot.add_saved("<stdin>", io::stdin().lock())?,
-                name => snapshot.add_saved(
-                    name,
-                    File::open(path).with_context(|| format!("cannot read {}", printable(name)))?,
-                )?,
+                name => {
+                    let unreadable = || format!("cannot read {}", printable(name));
+                    let file = File::open(path).with_context(unreadable)?;
+                    match name.ends_with(archive::ENDING) {
+                        true => {
+                            archive::read_evidence(file, |name, text| Ok(snapshot.add_saved(name, text)?))
+                                .with_context(unreadable)?
+                        }
+                        false => snapshot.add_saved(name, file)?,
+                    }
+                }
             }
         }
         Ok("the saved cluster".into())

@@ -5,6 +5,7 @@ mod connectivity;
 mod policy;
 mod probe;
 mod status;
+mod trace;
 mod window;
 
 use std::process::ExitCode;
@@ -27,6 +28,11 @@ pub enum Command {
     /// Ask about network policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Say what the nodes' maps would do with one connection, step by step
+    ///
+    /// It sends no packet. Exits with 0 if the connection would be delivered, with 1 if it would be dropped on the way
+    /// to any backend, and with 2 if it cannot tell.
+    Trace(trace::Args),
     /// What the pods of `connectivity` run
     #[command(hide = true, subcommand)]
     Probe(probe::Command),
@@ -39,6 +45,7 @@ impl Command {
             Self::Connectivity(args) => super::block_on(args.run()),
             Self::Bgp(args) => super::block_on(args.run()),
             Self::Policy(command) => super::block_on(command.run()),
+            Self::Trace(args) => super::block_on(args.run()),
             Self::Probe(command) => super::block_on(command.run()),
         }
     }

@@ -70,7 +70,7 @@ pub struct Args {
     cluster: ClusterArgs,
 }
 
-fn port(text: &str) -> Result<(u16, Protocol), &'static str> {
+pub fn port(text: &str) -> Result<(u16, Protocol), &'static str> {
     let (number, name) = text.split_once('/').unwrap_or((text, "TCP"));
     let protocols = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
     let protocol = protocols.into_iter().find(|protocol| protocol.to_string().eq_ignore_ascii_case(name));

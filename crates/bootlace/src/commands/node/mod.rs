@@ -1,12 +1,17 @@
 //! Commands that run on a node.
 
 mod services;
+pub mod state;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use bootlace_agent::{HostNamespace, Identity};
+use bootlace_datapath::bpf::{PIN_ROOT, readings};
 use bootlace_model::objects::Name;
 use bootlace_model::settings::Cni;
+
+use super::output::Format;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -35,9 +40,15 @@ pub enum Command {
         #[arg(long, env = "BOOTLACE_SETTINGS", default_value = "{}", hide_env_values = true)]
         settings: String,
     },
+    /// Print this node's part of a bundle, as JSON
+    #[command(hide = true)]
+    NodeState,
+    /// Answer a question of `trace` from this node's maps, as JSON
+    #[command(hide = true)]
+    ReadMaps { question: String },
     /// Run the DNS proxy; the agent does this
     #[command(hide = true)]
-    DnsProxy { policy: std::path::PathBuf },
+    DnsProxy { policy: PathBuf },
 }
 
 impl Command {
@@ -47,10 +58,19 @@ impl Command {
             Self::Cleanup { cni_bin_path, cni_conf_path } => {
                 clean_up(&Cni { bin_path: cni_bin_path, conf_path: cni_conf_path, ..Cni::default() })
             }
+            Self::NodeState => {
+                state::enter_host().and_then(|()| Format::Json.conclude(&[], &state::gather(), true))
+            }
+            Self::ReadMaps { question } => {
+                state::enter_host()?;
+                let reading = readings::answer(Path::new(PIN_ROOT), &serde_json::from_str(&question)?)?;
+                Format::Json.conclude(&[], &reading, true)
+            }
             Self::DnsProxy { policy } => bootlace_dns::run(&policy).map(|()| ExitCode::SUCCESS),
             Self::Agent { node_name, pod_name, pod_namespace, settings } => {
                 let identity =
                     Identity { node: Name::new("", &node_name), pod: Name::new(&pod_namespace, &pod_name) };
+                bootlace_agent::start_logging(super::wants_json_logs());
                 HostNamespace::run_in(|host| {
                     super::block_on(bootlace_agent::run(host, identity, &settings))
                 })?;

@@ -79,6 +79,16 @@ fn a_lookup_opens_its_addresses_to_that_pod_alone_and_at_once() -> Result<()> {
         reach(&client, (Transport::Udp, v6), "api.example.com", Family::V4)?;
         reach(&client, (Transport::Tcp, v4), "API.example.com", Family::V6)?;
         ensure_silent(&twin, internet)?;
+        for (from, to, code, words) in [
+            ("client", "api.example.com", 0, "has looked this address up"),
+            ("twin", &*internet.ip().to_string(), 1, "until the pod looks"),
+        ] {
+            let trace = lab
+                .bootlace()?
+                .args(format!("trace --from {NAMESPACE}/{from} --to {to} --port {PORT}").split(' '))
+                .outcome()?;
+            ensure!(trace.code == Some(code) && trace.stdout.contains(words), "{}", trace.text());
+        }
         reach(&twin.unhooked(), (Transport::Tcp, v6), "api.example.com", Family::V4)?;
         reach(&twin, (Transport::Udp, near), "api.example.com", Family::V6)?;
         let clients = resolver.clients();

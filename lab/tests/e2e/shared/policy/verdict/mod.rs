@@ -1,4 +1,4 @@
-//! `bootlace policy verdict` says what packets do: from pods, nodes and outside, by every kind of Service.
+//! `bootlace policy verdict` and `bootlace trace` say what packets do: from pods, nodes and outside, by every kind of Service.
 //!
 //! Under random policies, exactly the backends that the verdict allows must answer, and they must see the source
 //! that it names. `BOOTLACE_SEED` draws other policies.
@@ -51,6 +51,8 @@ fn play(lab: &Lab, mode: u64) -> Result<()> {
         for question in &mut *questions {
             question.ask_the_verdict(lab, &entry.name)?;
         }
+        // A trace takes several times as long.
+        questions.iter().step_by(3).try_for_each(|question| question.compare_the_trace(lab, &entry.name))?;
         compare(questions).with_context(|| format!("with seed {seed}, under {}", json!(policies)))?;
         open += questions.iter().filter(|question| !question.expected.is_empty()).count();
     }
@@ -147,12 +149,37 @@ struct Question {
 }
 
 impl Question {
-    fn ask_the_verdict(&mut self, lab: &Lab, entry: &str) -> Result<()> {
+    fn arguments(&self, entry: &str) -> String {
         let Self { from, to, protocol, .. } = *self;
-        let mut arguments = format!("--from {from} --to {} --port {}/{protocol}", to.ip(), to.port());
-        if self.needs_via {
-            arguments += &format!(" --via {entry}");
-        }
+        let via = if self.needs_via { format!(" --via {entry}") } else { String::new() };
+        format!("--from {from} --to {} --port {}/{protocol}{via}", to.ip(), to.port())
+    }
+
+    /// The packets are then held to what both say.
+    fn compare_the_trace(&self, lab: &Lab, entry: &str) -> Result<()> {
+        let outcome = lab
+            .bootlace()?
+            .args(["trace", "--format=json"])
+            .args(self.arguments(entry).split(' '))
+            .outcome()?;
+        let (text, trace) = (outcome.text(), serde_json::from_str(&outcome.stdout).unwrap_or(Value::Null));
+        let greeting = |path: &Value| {
+            let (_, name) =
+                path["server"].as_str()?.rsplit_once('/').filter(|_| path["delivered"] == true)?;
+            Some((name.into(), path["seenAs"].as_str()?.parse().ok()?))
+        };
+        let delivered: BTreeSet<Greeting> = items(&trace["paths"]).iter().filter_map(greeting).collect();
+        let is_sound = outcome.code != Some(2) && !text.contains("say otherwise");
+        ensure!(
+            is_sound && delivered == self.expected,
+            "the trace is {text}, and the verdict {}",
+            self.verdict
+        );
+        Ok(())
+    }
+
+    fn ask_the_verdict(&mut self, lab: &Lab, entry: &str) -> Result<()> {
+        let (from, arguments) = (self.from, self.arguments(entry));
         let mut command = lab.bootlace()?;
         let outcome =
             command.args(["policy", "verdict", "--format=json"]).args(arguments.split(' ')).outcome()?;

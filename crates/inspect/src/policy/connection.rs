@@ -28,6 +28,11 @@ pub struct Trace {
     pub notes: Vec<String>,
 }
 
+/// A Service turns the connection away, whatever policies say.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub String);
+
 pub struct Entry {
     /// Where an outsider enters, unless the address that it dials tells.
     pub node: Option<Box<str>>,
@@ -36,6 +41,12 @@ pub struct Entry {
 
 impl Trace {
     pub fn new(objects: &Objects, query: &Query) -> anyhow::Result<Self> {
+        let mut trace = Self::between(objects, query)?;
+        trace.find_paths(objects, query).map(|()| trace)
+    }
+
+    /// With its ends, and no path yet.
+    pub fn between(objects: &Objects, query: &Query) -> anyhow::Result<Self> {
         ensure!(
             !matches!(query.from, Target::Domain(_)),
             "a client has no DNS name; write NAMESPACE/NAME or an IP address"
@@ -65,10 +76,14 @@ impl Trace {
             trace.notes.push("Bootlace's settings were not found, so the defaults are assumed".into());
         }
         trace.check_client(objects, query.via.as_deref())?;
-        trace.entries = trace.follow(query.via.as_deref()).map_err(|cause| trace.explain(&cause))?;
-        trace.check_servers(objects)?;
-        trace.add_notes();
         Ok(trace)
+    }
+
+    pub fn find_paths(&mut self, objects: &Objects, query: &Query) -> anyhow::Result<()> {
+        self.entries = self.follow(query.via.as_deref()).map_err(|cause| self.explain(&cause))?;
+        self.check_servers(objects)?;
+        self.add_notes();
+        Ok(())
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
@@ -206,16 +221,14 @@ impl Trace {
                 let services = self.network.services.iter().filter(|(other, _)| other == name);
                 let ports = services.flat_map(|(_, service)| &service.ports);
                 let ports: Vec<_> = ports.map(|own| format!("{}/{}", own.port, own.protocol)).collect();
-                anyhow!(
-                    "{to} is Service {name}, which refuses {port}/{protocol}; its ports are {}",
-                    ports.join(", ")
-                )
+                let ports = ports.join(", ");
+                Refused(format!("{to} is Service {name}, which refuses {port}/{protocol}; its ports are {ports}")).into()
             }
-            NoPath::NoBackend(through) => anyhow!(
+            NoPath::NoBackend(through) => Refused(format!(
                 "{} has no backend for {from} at {to}, so the connection fails whatever policies say; see its \
                  EndpointSlices and its traffic policy",
                 in_words(through)
-            ),
+            )).into(),
             NoPath::Unscheduled => {
                 anyhow!(
                     "the way to {to} depends on the node and address of {from}, which has none yet; name a running pod"
