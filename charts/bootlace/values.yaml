@@ -18,7 +18,7 @@ k8sServiceHost: ""
 k8sServicePort: ""
 
 # How pod traffic crosses nodes. auto starts each peer on VXLAN and goes native where probes prove that it works.
-# Use tunnel behind stateful firewalls, and native if the network routes pod addresses and VXLAN is unwanted.
+# Use tunnel to stay on VXLAN, and native if the network routes pod addresses and VXLAN is unwanted.
 routingMode: auto
 # The tunnel's UDP port. Change it while flannel or Cilium still holds this one.
 tunnelPort: 8472

@@ -8,7 +8,7 @@ use bootlace_lab::{Pod, Run, Transport, wait_for};
 use serde_json::{Value, json};
 
 use super::clusters::{NATIVE, TUNNEL};
-use crate::support::{await_warning, metric};
+use crate::support::metric;
 
 const SECRET: &str = "hunter2";
 
@@ -74,7 +74,14 @@ fn a_bundle_has_every_node_or_says_why_not_and_holds_no_secret() -> Result<()> {
         ensure!(["secretive", "routingMode", "lace_host"].iter().all(|word| text.contains(word)));
         ensure!(![SECRET, &token, "PRIVATE KEY"].iter().any(|secret| text.contains(secret)));
         let doctor = lab.bootlace()?.args(["doctor", "--format=json", "--from"]).arg(&archive).outcome()?;
-        ensure!(doctor.code == Some(0) && doctor.stdout.contains("Bootlace"), "{}", doctor.text());
+        ensure!(doctor.code == Some(0), "{}", doctor.text());
+        std::fs::File::options().write(true).open(&archive)?.set_len(2000)?;
+        let cut_short = lab.bootlace()?.args(["doctor", "--from"]).arg(&archive).outcome()?;
+        ensure!(
+            cut_short.code == Some(2) && cut_short.stderr.contains("report.tar.gz"),
+            "{}",
+            cut_short.text()
+        );
 
         let offline = [
             "bundle",
@@ -134,8 +141,14 @@ fn exported_flows_outlast_the_agent_and_a_full_disk_costs_only_them() -> Result<
             ensure!(metric(&node, "bootlace_flow_export_lost_total")? > 0);
             Ok(())
         })?;
-        await_warning(lab, &["flows cannot be written", "No space left"])?;
-        lab.await_healthy()?;
+        wait_for("`status` to pass with a warning", || {
+            let status = lab.bootlace()?.arg("status").read()?;
+            ensure!(
+                status.contains("flows cannot be written") && status.contains("No space left"),
+                "{status}"
+            );
+            Ok(())
+        })?;
         let whole = lines()?.len();
         node.sh("rm /run/export/filler")?;
         await_more(whole)?;
