@@ -35,6 +35,10 @@ pub struct Changes {
     pub namespaces: HashSet<Box<str>>,
 }
 
+fn newest(holders: &[Arc<CachedPod>]) -> Option<&Arc<CachedPod>> {
+    holders.iter().max_by_key(|holder| (&holder.pod.created, &holder.name))
+}
+
 impl IpCache {
     pub fn apply_pod(&mut self, change: Change<Pod>) {
         for (name, pod) in change.into_edits(self.pods.keys()) {
@@ -79,15 +83,16 @@ impl IpCache {
 
     /// Of several pods that list the address, the youngest.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Arc<CachedPod>> {
-        self.holders(address).iter().max_by_key(|holder| (&holder.pod.created, &holder.name))
+        newest(self.holders(address))
     }
 
     pub fn holders(&self, address: IpAddr) -> &[Arc<CachedPod>] {
         self.holders.get(&address).map_or(&[], Vec::as_slice)
     }
 
-    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.holders.keys().copied()
+    /// That of [`Self::pod_at`] for each, with no lookup.
+    pub fn profiles_by_address(&self) -> impl Iterator<Item = (IpAddr, &Arc<Profile>)> {
+        self.holders.iter().filter_map(|(address, holders)| Some((*address, &newest(holders)?.pod.profile)))
     }
 
     pub fn namespace_labels(&self, namespace: &str) -> Option<&Labels> {

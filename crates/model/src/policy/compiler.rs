@@ -1,8 +1,10 @@
 //! Compiles one node's policy tables incrementally, redoing only the steps that a change affects.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
 
 use super::expand::{self, Verdicts};
 use super::id_allocator::IdAllocator;
@@ -214,9 +216,9 @@ impl Compiler {
     }
 
     fn reallocate(&mut self, Inputs { ipcache, nodes, host, .. }: Inputs) {
-        let remote = ipcache.addresses().filter(|address| !self.local.contains_key(address));
-        let pods = (remote.chain(self.local.keys().copied()))
-            .filter_map(|address| Some((address, profile_at(address, &self.local, ipcache)?)));
+        let remote = ipcache.profiles_by_address().filter(|(address, _)| !self.local.contains_key(address));
+        let local = self.local.keys().filter_map(|it| Some((*it, profile_at(*it, &self.local, ipcache)?)));
+        let pods = remote.chain(local);
         let territory = Territory { nodes, me: &host.name, own_addresses: &host.addresses };
         let table =
             self.identities.reallocate(pods, (ipcache, &territory), &self.tables.identities, self.capacity);
@@ -231,8 +233,8 @@ impl Compiler {
 
     /// Returns the DNS policy without its pods.
     fn note_names(&mut self, verdicts: &Verdicts) -> DnsPolicy {
-        let mut names: HashMap<u32, BTreeSet<Patterns>> = HashMap::new();
-        let (mut filters, mut proxied, mut seen) = (BTreeSet::new(), HashSet::new(), HashSet::new());
+        let mut names: HashMap<u32, BTreeSet<Patterns>> = HashMap::default();
+        let (mut filters, mut proxied, mut seen) = (BTreeSet::new(), HashSet::default(), HashSet::default());
         let of_dns = verdicts.iter().filter(|(_, it)| it.lookups.is_some() || !it.by_name.is_empty());
         for (key, verdict) in of_dns.filter(|(_, verdict)| seen.insert(Arc::as_ptr(verdict))) {
             names.entry(key.rule_set).or_default().extend(verdict.names());

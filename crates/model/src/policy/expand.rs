@@ -3,9 +3,11 @@
 //! The wildcard identity gets the verdicts for a peer that no selector matches. Any other identity gets entries only
 //! where its own differ.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
 
 use super::id_allocator::IdAllocator;
 use super::identities::{Identities, Identity, Ports, SelectorKey};
@@ -27,7 +29,7 @@ pub fn verdicts(
     identities: &Identities,
     capacity: usize,
 ) -> (Verdicts, HashSet<u32>) {
-    let mut members: HashMap<Option<u32>, Vec<(&Identity, u32)>> = HashMap::new();
+    let mut members: HashMap<Option<u32>, Vec<(&Identity, u32)>> = HashMap::default();
     for (identity, id) in identities.ids.iter().filter(|(_, id)| **id != WILDCARD_IDENTITY) {
         let selectors = identity.selection.selectors().map(Some).chain([None]);
         selectors.for_each(|selector| members.entry(selector).or_default().push((identity, *id)));
@@ -39,7 +41,7 @@ pub fn verdicts(
     expanded.sort_unstable_by_key(|(entries, id, set)| {
         (exemptions(set) == 0, entries.as_ref().map_or(usize::MAX, Vec::len), *id)
     });
-    let (mut all, mut refused) = (Verdicts::new(), HashSet::new());
+    let (mut all, mut refused) = (Verdicts::default(), HashSet::default());
     for (entries, id, set) in expanded {
         let entries = entries.filter(|entries| all.len() + entries.len() <= capacity).or_else(|| {
             refused.insert(id);
@@ -59,7 +61,7 @@ struct Expander<'a> {
 
 impl<'a> Expander<'a> {
     fn new(set: &'a RuleSet, identities: &Identities) -> Self {
-        let mut by_selector: HashMap<_, Vec<_>> = HashMap::new();
+        let mut by_selector: HashMap<_, Vec<_>> = HashMap::default();
         for (position, rule) in set.rules.iter().enumerate() {
             let selector = SelectorKey::of(rule).and_then(|key| identities.selectors.get(&key));
             by_selector.entry(selector).or_default().push(position);
@@ -89,7 +91,7 @@ impl<'a> Expander<'a> {
         let selectors = self.by_selector.keys().filter(|selector| selector.is_some() || self.has_named_ports);
         let concerned = selectors.filter_map(|selector| members.get(selector)).flatten();
         // Identities that differ only in what other rule sets select get the same entries.
-        let mut known = HashMap::new();
+        let mut known = HashMap::default();
         for (id, identity) in concerned.map(|(identity, id)| (*id, *identity)).collect::<HashMap<_, _>>() {
             let view =
                 (self.matching(identity), if self.has_named_ports { &identity.ports } else { &Ports::None });

@@ -1,14 +1,15 @@
 //! Allocates a small ID for each distinct value, stable for as long as the value is in use.
 
-use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
+
+use foldhash::{HashMap, HashSet};
 
 /// IDs start at 1. Verdicts do not depend on their stability, but it keeps table updates small.
 pub struct IdAllocator<T>(HashMap<T, u32>);
 
 impl<T> Default for IdAllocator<T> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 

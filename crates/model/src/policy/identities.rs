@@ -1,8 +1,10 @@
 //! Maps addresses to identities. Peers that the node's rules cannot tell apart share one.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
 
 use super::id_allocator::IdAllocator;
 use super::matching::{Match, Who};
@@ -86,7 +88,7 @@ pub struct Unallocated;
 impl Identities {
     /// Returns whether [`Self::reallocate`] must follow.
     pub fn follow<'a>(&mut self, sets: impl Iterator<Item = &'a RuleSet>) -> bool {
-        let (mut selectors, mut port_names) = (HashSet::new(), PortNames::default());
+        let (mut selectors, mut port_names) = (HashSet::default(), PortNames::default());
         for rule in sets.flat_map(|set| &set.rules) {
             selectors.extend(SelectorKey::of(rule));
             for port in &rule.ports {
@@ -99,7 +101,7 @@ impl Identities {
         std::mem::replace(&mut self.port_names, port_names) != self.port_names || !self.changed.is_empty()
     }
 
-    pub fn forget_namespaces(&mut self, namespaces: &HashSet<Box<str>>) {
+    pub fn forget_namespaces(&mut self, namespaces: &std::collections::HashSet<Box<str>>) {
         self.selected.retain(|profile, _| !namespaces.contains(&profile.namespace));
     }
 
@@ -128,7 +130,7 @@ impl Identities {
         let new: Vec<_> = self.selectors.iter().filter(|(_, id)| changed.contains(id)).collect();
 
         // Pods with one profile in the same blocks are equivalent, so each such group is evaluated once.
-        let (mut groups, mut of_pods) = (HashMap::new(), Vec::new());
+        let (mut groups, mut of_pods) = (HashMap::default(), Vec::new());
         let ignores_peers = self.ignores_peers();
         for (address, profile) in pods.take_while(|_| !ignores_peers) {
             let around = self.prefixes.around(address);
@@ -213,14 +215,14 @@ impl Classes {
 
     /// Gives each class the ID that most of its members have, unless a larger share of another class has that too.
     fn assign(&self, members: &[(PeerKey, usize)], held: &Tracked<PeerKey, u32>) -> Vec<u32> {
-        let mut votes: HashMap<(usize, u32), usize> = HashMap::new();
+        let mut votes: HashMap<(usize, u32), usize> = HashMap::default();
         for (class, id) in members.iter().filter_map(|(key, class)| Some((*class, *held.get(key)?))) {
             *votes.entry((class, id)).or_default() += 1;
         }
         let mut votes = Vec::from_iter(votes);
         votes.sort_unstable_by_key(|&(pair, count)| (std::cmp::Reverse(count), pair));
 
-        let (mut ids, mut taken) = (vec![None; self.0.len()], HashSet::from([WILDCARD_IDENTITY]));
+        let (mut ids, mut taken) = (vec![None; self.0.len()], HashSet::from_iter([WILDCARD_IDENTITY]));
         if let Some(nobody) = self.0.get(&Identity::default()) {
             ids[*nobody] = Some(WILDCARD_IDENTITY);
         }

@@ -2,9 +2,10 @@
 //!
 //! Prefixes nest or are disjoint. So in sorted order they form a tree, and each starts from its parent's selection.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 

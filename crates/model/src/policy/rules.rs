@@ -1,7 +1,9 @@
 //! Gathers the rules of each local subject, within the node's limits.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
 
 use super::identities::{MAX_PEER_SELECTORS, SelectorKey};
 use super::matching::{Match, Who};
@@ -84,9 +86,9 @@ impl Gatherer<'_> {
         // The cluster's own come first, and then the smallest, so that a huge policy harms only its own pods.
         relevant.sort_by_cached_key(|it| (it.name.kind.is_namespaced(), it.rules.len() + ranges(&it.rules)));
 
-        let mut budget = Budget { selectors: HashSet::new(), ranges: self.capacity };
+        let mut budget = Budget { selectors: HashSet::default(), ranges: self.capacity };
         budget.spend(self.exemptions);
-        let mut parts: HashMap<_, (Vec<Rule>, bool)> = HashMap::new();
+        let mut parts: HashMap<_, (Vec<Rule>, bool)> = HashMap::default();
         for Relevant { name, spec, mut rules, subjects } in relevant {
             let pairs = spec.rules.iter().zip(&rules).filter(|(written, _)| written.refers_to_services());
             gathered.of_services.extend(pairs.map(|(written, resolved)| (written.clone(), resolved.clone())));
@@ -123,7 +125,7 @@ impl Gatherer<'_> {
     fn relevant<'a>(&'a self, subjects: &HashSet<&'a SubjectKey>) -> Vec<Relevant<'a>> {
         let mut by_namespace: BTreeMap<&str, Vec<_>> = BTreeMap::new();
         for &subject in subjects {
-            for scope in HashSet::from(["", subject.namespace()]) {
+            for scope in HashSet::from_iter(["", subject.namespace()]) {
                 by_namespace.entry(scope).or_default().push((subject, subject.who(self.ipcache)));
             }
         }

@@ -1,10 +1,10 @@
 //! The compiler's output, which the BPF maps mirror.
 
-use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 
 use super::ports::{PortPrefix, ProtocolPort};
@@ -118,9 +118,9 @@ impl Tables {
 
     pub fn forget_changes(&mut self) {
         self.base = self.version();
-        self.subjects.changed = HashSet::new();
-        self.identities.changed = HashSet::new();
-        self.verdicts.changed = HashSet::new();
+        self.subjects.changed = HashSet::default();
+        self.identities.changed = HashSet::default();
+        self.verdicts.changed = HashSet::default();
     }
 }
 
@@ -132,7 +132,7 @@ pub struct Tracked<K, V> {
 
 impl<K, V> Default for Tracked<K, V> {
     fn default() -> Self {
-        Self { entries: HashMap::new(), changed: HashSet::new() }
+        Self { entries: HashMap::default(), changed: HashSet::default() }
     }
 }
 
