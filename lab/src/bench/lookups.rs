@@ -47,13 +47,17 @@ pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
         let query = query(&format!("host-{number}.example.com"), Family::V4)?;
         pairs.push([time(&clients[0], resolver, &query)?, time(&clients[1], resolver, &query)?]);
     }
-    let added = Estimate::median(pairs.iter().map(|[proxied, plain]| proxied - plain));
+    // Of each sample's median, since lookups that follow each other are not independent.
+    let estimate = |of: fn(&[f64; 2]) -> f64| {
+        Estimate::median(pairs.chunks(LOOKUPS_PER_SAMPLE).map(|it| Estimate::median(it.iter().map(of)).value))
+    };
     bench.record(
         rig.stack,
         "A lookup without the DNS proxy",
         Unit::Seconds,
-        Estimate::median(pairs.iter().map(|it| it[1])),
+        estimate(|[_, plain]| *plain),
     )?;
+    let added = estimate(|[proxied, plain]| proxied - plain);
     bench.record(rig.stack, "What the DNS proxy adds to a lookup", Unit::Seconds, added)
 }
 
