@@ -83,3 +83,13 @@ fn a_rule_that_is_not_enforced_allows_nothing_and_says_so() {
     );
     expect(verdict(&policy, TO_DB), 1, "egress[0] has HTTP conditions");
 }
+
+#[test]
+fn a_cluster_rule_by_name_goes_before_a_later_denial() {
+    let policy = "{apiVersion: policy.networking.k8s.io/v1alpha2, kind: ClusterNetworkPolicy, metadata: {name: out}, spec: \
+                  {tier: Admin, priority: 1, subject: {namespaces: {}}, egress: [{action: Accept, to: [{domainNames: ['*.example.com']}]}, \
+                  {action: Deny, to: [{networks: [0.0.0.0/0]}]}]}}";
+    for (name, code, rule) in [("a.b.example.com", 0, "egress[0]"), ("example.com", 1, "egress[1]")] {
+        expect(verdict(policy, &format!("--from shop/cart --to {name} --port 443")), code, rule);
+    }
+}

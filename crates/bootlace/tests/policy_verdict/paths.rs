@@ -122,3 +122,13 @@ fn source_ranges_come_before_policies() {
     let outcome = ask(&[OUTSIDER], ranges, &format!("{OUTSIDER} {BALANCER} 80"));
     expect(outcome, 1, "loadBalancerSourceRanges do not hold 198.51.100.7");
 }
+
+#[test]
+fn with_direct_server_return_a_backend_elsewhere_sees_the_client() {
+    let question = format!("--from {OUTSIDER} --to {BALANCER} --port 80 --via n3");
+    let plain = cluster(&[OUTSIDER], json!({}));
+    let annotated = r#"{"name":"web","annotations":{"service.cilium.io/forwarding-mode":"dsr"}}"#;
+    let direct = plain.replace(r#"{"name":"web"}"#, annotated);
+    expect(verdict_on(&[("dump.json", &plain)], &question), 1, "node n3 forwards the client");
+    expect(verdict_on(&[("dump.json", &direct)], &question), 0, "by default/web ingress[0]");
+}
