@@ -42,7 +42,8 @@ impl FromStr for Assumption {
                 "rke2" => Platform::Rke2,
                 "k3s" => Platform::K3s,
                 "kubeadm" => Platform::Kubeadm,
-                _ => return Err("give rke2, k3s or kubeadm".into()),
+                "talos" => Platform::Talos,
+                _ => return Err("give rke2, k3s, kubeadm or talos".into()),
             }),
             _ => {
                 let name = key.trim_end_matches("-version");

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::{fs, io};
 
-use crate::source::{Source, file_name};
+use crate::source::{Source, file_name, lower_name};
 use crate::{Error, limits};
 
 /// Folders of tools' own state and of other people's code.
@@ -26,6 +26,8 @@ const SKIPPED: [&str; 9] = [
 pub struct Files {
     working_dir: PathBuf,
     roots: Vec<PathBuf>,
+    /// The folders that the user gave, and those of the files.
+    given: HashSet<PathBuf>,
     /// Every file found, as an absolute path.
     pub paths: BTreeSet<PathBuf>,
     /// Those that the user named one by one.
@@ -42,6 +44,7 @@ impl Files {
         Self {
             working_dir: PathBuf::new(),
             roots: Vec::new(),
+            given: HashSet::new(),
             paths: BTreeSet::new(),
             named: HashSet::new(),
             passed_over: Vec::new(),
@@ -58,6 +61,7 @@ impl Files {
             let metadata = fs::metadata(&path).map_err(|cause| files.unreadable(&path, cause))?;
             let dir = if metadata.is_dir() { &path } else { path.parent().unwrap_or(&path) };
             files.roots.extend(dir.canonicalize());
+            files.given.insert(dir.to_owned());
             if metadata.is_dir() {
                 files.walk(&path)?;
             } else {
@@ -71,8 +75,8 @@ impl Files {
 
     /// Adds what a file's own tool would read with it.
     fn add_companions(&mut self, path: &Path, dir: &Path) -> Result<(), Error> {
-        let name = file_name(path);
-        let mut folders = vec![format!("{name}.d")];
+        let name = &*lower_name(path);
+        let mut folders = vec![format!("{}.d", file_name(path))];
         if name.contains("hosts") || name.contains("inventory") || name.ends_with(".ini") {
             folders.extend(["group_vars".into(), "host_vars".into()]);
         }
@@ -85,10 +89,10 @@ impl Files {
                     || other.starts_with("terraform.tfvars")
                     || other.contains(".auto.tfvars")
             }
-            _ => name.starts_with("values") && other == "Chart.yaml",
+            _ => name.starts_with("values") && other == "chart.yaml",
         };
         let siblings = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-        self.paths.extend(siblings.filter(|sibling| belongs(file_name(sibling)) && sibling.is_file()));
+        self.paths.extend(siblings.filter(|sibling| belongs(&lower_name(sibling)) && sibling.is_file()));
         Ok(())
     }
 
@@ -136,6 +140,12 @@ impl Files {
     /// The files in and below a folder, in order.
     pub fn below<'a>(&'a self, dir: &'a Path) -> impl Iterator<Item = &'a PathBuf> {
         self.paths.range(dir.to_owned()..).take_while(move |path| path.starts_with(dir))
+    }
+
+    /// The outermost folder around a file that has one of these names, below what the user gave.
+    pub fn folder_among<'a>(&self, path: &'a Path, names: &[&str]) -> Option<&'a Path> {
+        let inner = path.ancestors().skip(1).take_while(|dir| !self.given.contains(*dir));
+        inner.filter(|dir| names.contains(&lower_name(dir).trim_start_matches(['.', '_']))).last()
     }
 
     /// A path as the user would type it.

@@ -8,7 +8,8 @@ use crate::setting::Setting;
 use crate::source::{Span, SyntaxError};
 use crate::value::Origin;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Severity {
     Note,
     /// It may fail, or will later.
@@ -51,6 +52,9 @@ pub(crate) struct Region {
     pub range: IpNet,
     pub clashes: bool,
 }
+
+/// A finding's kind, topic and place.
+pub(crate) type Identity = (Kind, String, Option<(String, usize)>);
 
 #[derive(Clone, Debug)]
 pub struct Finding {
@@ -104,6 +108,15 @@ impl Finding {
 
     pub(crate) fn warning(kind: Kind, message: impl Into<String>) -> Self {
         Self::new(kind, Severity::Warning, message)
+    }
+
+    pub(crate) fn not_read(origin: &Origin, why: &str) -> Self {
+        let name = origin.span().map_or("", |at| &at.source.name);
+        Self {
+            hides_source: true,
+            ..Self::new(Kind::NotRead, Severity::Note, format!("{name} was not read: {why}"))
+                .label(origin, "")
+        }
     }
 
     pub(crate) fn unreadable(error: &SyntaxError) -> Self {
@@ -184,7 +197,7 @@ impl Finding {
     }
 
     /// Equal for findings that say the same thing.
-    pub(crate) fn identity(&self) -> (Kind, String, Option<(String, usize)>) {
+    pub(crate) fn identity(&self) -> Identity {
         let place = self.span().map(|span| (span.source.name.clone(), span.start));
         (self.kind, self.topic.clone().unwrap_or_else(|| self.message.clone()), place)
     }

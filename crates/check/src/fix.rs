@@ -18,6 +18,7 @@ pub struct Patch {
 /// The text changes for all of a finding's edits; none unless each can be made safely.
 pub fn patches(finding: &Finding) -> Vec<Patch> {
     let patches: Option<Vec<Patch>> = finding.edits.iter().map(patch).collect();
+    let patches = patches.filter(|patches| patches.iter().all(|patch| !patch.span.source.is_lossy));
     patches.unwrap_or_default().into_iter().filter(|patch| patch.span.text() != patch.text).collect()
 }
 

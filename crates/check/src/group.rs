@@ -6,21 +6,21 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use crate::files::Files;
+use crate::finding::Finding;
+use crate::limits;
 use crate::plan::App;
 use crate::platform::Platform;
 use crate::read::ansible::Installer;
-use crate::read::rancher::{self, config};
-use crate::read::{Base, Cluster, Release, of_kind, workload};
+use crate::read::rancher::{self, config, fragments};
+use crate::read::release::Standing;
+use crate::read::{Base, Cluster, Release, k0s, kind, kubeadm, of_kind, workload};
 use crate::scan::Found;
+use crate::setting::Lookup;
 use crate::value::{Origin, Value};
 
 /// Words that paths share by convention, and not because they are for the same cluster.
 const COMMON_WORDS: &str =
     "yaml yml ini config values etc var lib rancher rke2 k3s server kubernetes cluster clusters inventory";
-
-fn path_of(origin: &Origin) -> &Path {
-    origin.span().map_or(Path::new(""), |at| &at.source.path)
-}
 
 /// A file that describes no cluster by itself.
 struct Part<'a> {
@@ -31,6 +31,21 @@ struct Part<'a> {
     /// Parts with the same name cannot both apply to one cluster.
     rival: Option<String>,
     stands_alone: bool,
+    /// Whether it dials the API where only Talos has it.
+    is_for_talos: bool,
+}
+
+impl<'a> Part<'a> {
+    fn of(release: &'a Release) -> Self {
+        Self {
+            origin: &release.origin,
+            values: values_origin(release),
+            needs: release.helm_chart.as_ref().map(|_| Platform::Unknown),
+            rival: release.app.is_cni().then(|| release.app.name().to_owned()),
+            stands_alone: release.app.is_cni() || matches!(release.app, App::MetalLb | App::KubeVip),
+            is_for_talos: release.values.lookup("k8sServicePort").get().and_then(Value::text) == Some("7445"),
+        }
+    }
 }
 
 /// All that decides which clusters are nearest to a part.
@@ -41,6 +56,7 @@ struct Outlook<'a> {
     needs: Option<Platform>,
     /// The words in its path that some cluster's path has too.
     words: BTreeSet<String>,
+    is_for_talos: bool,
 }
 
 /// How near a part is to a cluster, and whether it fits no other.
@@ -66,7 +82,13 @@ impl Sorter {
         home.ancestors().for_each(|dir| self.below.entry(dir.to_owned()).or_default().push(n));
         self.words.push(words(home));
         self.all_words.extend(self.words[n].iter().cloned());
-        self.clusters.push(Cluster { name, base, releases: Vec::new(), objects: Vec::new() });
+        self.clusters.push(Cluster {
+            name,
+            base,
+            releases: Vec::new(),
+            first_boot: Vec::new(),
+            objects: Vec::new(),
+        });
         n
     }
 
@@ -76,21 +98,93 @@ impl Sorter {
     }
 
     fn outlook<'a>(&self, part: &Part<'a>) -> Option<Outlook<'a>> {
-        let (path, needs) = (path_of(part.origin), part.needs);
+        let (path, needs) = (part.origin.path(), part.needs);
         let dir = path.ancestors().find(|dir| self.fitting(dir, needs).next().is_some())?;
         let is_telling = |word: &String| {
             self.all_words.contains(word) && !COMMON_WORDS.split(' ').any(|common| common == word)
         };
-        let words = words(path_of(part.values)).into_iter().chain(words(path)).filter(is_telling).collect();
-        Some(Outlook { dir, needs, words })
+        let words = words(part.values.path()).into_iter().chain(words(path)).filter(is_telling).collect();
+        Some(Outlook { dir, needs, words, is_for_talos: part.is_for_talos })
     }
 
     /// Among the clusters that fit, a shared word such as `prod` decides.
     fn nearest(&self, outlook: &Outlook) -> Vec<usize> {
-        let score = |n: usize| outlook.words.iter().filter(|word| self.words[n].contains(*word)).count();
+        let score = |n: usize| {
+            let base = &self.clusters[n].base;
+            let shared = outlook.words.iter().filter(|word| self.words[n].contains(*word)).count();
+            // A kind cluster beside a real one is there to try things out.
+            (outlook.is_for_talos && matches!(base, Base::Talos(_)), shared, !matches!(base, Base::Kind(_)))
+        };
         let scored: Vec<_> = self.fitting(outlook.dir, outlook.needs).map(|n| (score(n), n)).collect();
         let best = scored.iter().map(|(score, _)| *score).max();
         scored.into_iter().filter(|(score, _)| Some(*score) == best).map(|(_, n)| n).collect()
+    }
+
+    /// Places CNIs' releases, the lasting ones first. One whose clusters all have that CNI by then is its first boot.
+    fn place_cnis(&mut self, files: &Files, releases: Vec<Release>) {
+        let mut by_standing: BTreeMap<Standing, Vec<Release>> = BTreeMap::new();
+        for release in releases {
+            let standing =
+                if release.standing == Standing::Bare { Standing::Declared } else { release.standing };
+            by_standing.entry(standing).or_default().push(release);
+        }
+        let mut installed: HashSet<(usize, App)> = HashSet::new();
+        for mut releases in by_standing.into_values() {
+            let mut nearest = HashMap::new();
+            let mut taken_over = |release: &Release| {
+                let outlook =
+                    self.outlook(&Part::of(release)).filter(|_| release.standing != Standing::Bare)?;
+                let key = (
+                    outlook.dir.to_owned(),
+                    outlook.needs,
+                    outlook.words.clone(),
+                    outlook.is_for_talos,
+                    release.app,
+                );
+                let near = nearest.entry(key).or_insert_with(|| {
+                    Some(self.nearest(&outlook))
+                        .filter(|near| near.iter().all(|n| installed.contains(&(*n, release.app))))
+                });
+                near.clone()
+            };
+            let mut first_boots = Vec::new();
+            releases.retain(|release| {
+                taken_over(release).map(|near| first_boots.push((release.clone(), near))).is_none()
+            });
+            // Among several clusters, the files do not tell which it boots.
+            for (release, near) in first_boots {
+                if let [only] = near[..] {
+                    self.clusters[only].first_boot.push(release);
+                }
+            }
+            installed.extend(self.place_releases(files, &releases));
+        }
+    }
+
+    fn place_releases(&mut self, files: &Files, releases: &[Release]) -> Vec<(usize, App)> {
+        let places = self.place(files, &releases.iter().map(Part::of).collect::<Vec<_>>());
+        let pairs: Vec<(usize, &Release)> = releases
+            .iter()
+            .zip(places)
+            .flat_map(|(release, near)| near.into_iter().map(move |n| (n, release)))
+            .collect();
+        pairs.iter().for_each(|(n, release)| self.clusters[*n].releases.push((*release).clone()));
+        pairs.into_iter().map(|(n, release)| (n, release.app)).collect()
+    }
+
+    fn place_objects(&mut self, files: &Files, objects: &[Value]) {
+        let parts = objects.iter().map(|object| Part {
+            origin: &object.origin,
+            values: &object.origin,
+            needs: needs(object),
+            rival: (object.text_at("kind") == "HelmChartConfig")
+                .then(|| object.text_at("metadata.name").to_owned()),
+            stands_alone: stands_alone(object),
+            is_for_talos: false,
+        });
+        for (object, places) in objects.iter().zip(self.place(files, &parts.collect::<Vec<_>>())) {
+            places.into_iter().for_each(|n| self.clusters[n].objects.push(object.clone()));
+        }
     }
 
     /// The clusters that each part belongs to. One that has none may become a cluster of its own.
@@ -139,12 +233,8 @@ impl Sorter {
             let outlook = part.rival.is_none().then(|| self.outlook(part)).flatten();
             *near = outlook.map_or(Vec::new(), |outlook| self.nearest(&outlook));
             if near.is_empty() {
-                let home = path_of(part.origin);
-                near.push(self.add(
-                    files.name(path_of(part.values)),
-                    home,
-                    Base::Unseen(part.origin.clone()),
-                ));
+                let home = part.origin.path();
+                near.push(self.add(files.name(part.values.path()), home, Base::Unseen(part.origin.clone())));
             }
         }
         places
@@ -157,7 +247,8 @@ fn may_run(base: &Base, needs: Option<Platform>) -> bool {
         (_, None) => true,
         (Base::Kubeadm(_), Some(needed)) => needed == Platform::Kubeadm,
         (_, Some(Platform::Kubeadm)) => false,
-        (Base::Rancher(own, _), Some(needed)) => {
+        (Base::Talos(_) | Base::K0s(_) | Base::Kind(_), _) => false,
+        (Base::Rancher(own, ..), Some(needed)) => {
             *own == needed || [*own, needed].contains(&Platform::Unknown)
         }
         (Base::Ansible(project), Some(needed)) => {
@@ -170,7 +261,11 @@ fn may_run(base: &Base, needs: Option<Platform>) -> bool {
 /// The platform that an object needs, where `Unknown` is either of RKE2 and k3s.
 fn needs(object: &Value) -> Option<Platform> {
     match object.text_at("kind") {
-        "InitConfiguration" | "JoinConfiguration" | "KubeletConfiguration" => Some(Platform::Kubeadm),
+        "InitConfiguration"
+        | "JoinConfiguration"
+        | "KubeletConfiguration"
+        | "KubeProxyConfiguration"
+        | kubeadm::INIT_FLAGS => Some(Platform::Kubeadm),
         "HelmChartConfig" | "Plan" => Some(rancher::platform_of_objects(std::slice::from_ref(object))),
         _ => None,
     }
@@ -181,21 +276,29 @@ fn stands_alone(object: &Value) -> bool {
     let named = App::named(object.text_at("metadata.name"));
     match object.text_at("kind") {
         "HelmChartConfig" => named.is_some_and(App::is_cni),
-        "ConfigMap" => object.text_at("metadata.name") == "cilium-config",
+        "ConfigMap" => {
+            object.text_at("metadata.name") == "cilium-config" || workload::is_metallb_config(object)
+        }
+        "IPAddressPool" | "CiliumLoadBalancerIPPool" | "Installation" => true,
         _ => matches!(workload::app(object), Some(App::KubeVip | App::Cilium)),
     }
 }
 
 fn values_origin(release: &Release) -> &Origin {
-    release.values.trees().last().map_or(&release.origin, |tree| &tree.origin)
+    release
+        .overlay
+        .as_ref()
+        .unwrap_or_else(|| release.values.trees().last().map_or(&release.origin, |tree| &tree.origin))
 }
 
-pub fn clusters(files: &Files, found: Found) -> Vec<Cluster> {
+pub fn clusters(files: &Files, found: Found, not_read: &mut Vec<Finding>) -> Vec<Cluster> {
     let mut sorter = Sorter::default();
-    for group in config::group(found.node_configs) {
+    let mut groups = config::group(found.node_configs);
+    fragments::add(&mut groups, found.fragments);
+    for group in groups {
         let platform = if group.platform.is_rancher() { group.platform.name() } else { "RKE2 or k3s" };
         let name = format!("{platform} in {}", files.name(&group.home));
-        sorter.add(name, &group.home, Base::Rancher(group.platform, group.machines));
+        sorter.add(name, &group.home, Base::Rancher(group.platform, group.machines, group.versions));
     }
     for project in found.ansible.into_iter().map(Rc::new) {
         let installer =
@@ -206,14 +309,27 @@ pub fn clusters(files: &Files, found: Found) -> Vec<Cluster> {
     for project in found.terraform.into_iter().map(Rc::new) {
         sorter.add(project.name.clone(), &project.home, Base::Terraform(project.clone()));
     }
+    for cluster in found.talos.into_iter().map(Rc::new) {
+        sorter.add(
+            format!("Talos in {}", files.name(cluster.origin.path())),
+            &cluster.home,
+            Base::Talos(cluster.clone()),
+        );
+    }
     let mut objects = found.objects;
+    for config in objects.extract_if(.., |object| k0s::is_config(object) || kind::is_config(object)) {
+        let home = config.origin.path().to_owned();
+        let (name, base) =
+            if k0s::is_config(&config) { ("k0s", Base::K0s(config)) } else { ("kind", Base::Kind(config)) };
+        sorter.add(format!("{name} in {}", files.name(&home)), &home, base);
+    }
     let mut configs: Vec<Value> =
         objects.extract_if(.., |object| object.text_at("kind") == "ClusterConfiguration").collect();
     if configs.is_empty() {
         configs.extend(of_kind(&objects, "InitConfiguration").cloned());
     }
     for config in &configs {
-        let home = path_of(&config.origin);
+        let home = config.origin.path();
         sorter.add(format!("kubeadm in {}", files.name(home)), home, Base::Kubeadm(config.clone()));
     }
 
@@ -221,34 +337,15 @@ pub fn clusters(files: &Files, found: Found) -> Vec<Cluster> {
     let (cnis, other_releases): (Vec<_>, Vec<_>) =
         found.releases.into_iter().partition(|release| release.app.is_cni());
     let (founders, other_objects): (Vec<_>, Vec<_>) = objects.into_iter().partition(stands_alone);
-    for (releases, objects) in [(cnis, founders), (other_releases, other_objects)] {
-        let parts = releases.iter().map(|release| Part {
-            origin: &release.origin,
-            values: values_origin(release),
-            needs: release.helm_chart.as_ref().map(|_| Platform::Unknown),
-            rival: release.app.is_cni().then(|| release.app.name().to_owned()),
-            stands_alone: release.app.is_cni(),
-        });
-        for (release, places) in releases.iter().zip(sorter.place(files, &parts.collect::<Vec<_>>())) {
-            places.into_iter().for_each(|n| sorter.clusters[n].releases.push(release.clone()));
-        }
-        let parts = objects.iter().map(|object| Part {
-            origin: &object.origin,
-            values: &object.origin,
-            needs: needs(object),
-            rival: (object.text_at("kind") == "HelmChartConfig")
-                .then(|| object.text_at("metadata.name").to_owned()),
-            stands_alone: stands_alone(object),
-        });
-        for (object, places) in objects.iter().zip(sorter.place(files, &parts.collect::<Vec<_>>())) {
-            places.into_iter().for_each(|n| sorter.clusters[n].objects.push(object.clone()));
-        }
-    }
-    sorter.clusters.into_iter().flat_map(variants).collect()
+    sorter.place_cnis(files, cnis);
+    sorter.place_objects(files, &founders);
+    sorter.place_releases(files, &other_releases);
+    sorter.place_objects(files, &other_objects);
+    sorter.clusters.into_iter().flat_map(|cluster| variants(cluster, not_read)).collect()
 }
 
 /// Files that cannot both apply, such as two sets of values for one chart, are each judged with the rest.
-fn variants(mut cluster: Cluster) -> Vec<Cluster> {
+fn variants(mut cluster: Cluster, not_read: &mut Vec<Finding>) -> Vec<Cluster> {
     let mut releases: BTreeMap<App, Vec<Release>> = BTreeMap::new();
     for release in cluster.releases.extract_if(.., |release| release.app.is_cni()) {
         releases.entry(release.app).or_default().push(release);
@@ -258,6 +355,12 @@ fn variants(mut cluster: Cluster) -> Vec<Cluster> {
         configs.entry(config.text_at("metadata.name").to_owned()).or_default().push(config);
     }
     let count = releases.values().map(Vec::len).chain(configs.values().map(Vec::len)).max().unwrap_or(1);
+    let origins = releases.values().filter_map(|rivals| rivals.get(limits::VARIANTS)).map(values_origin);
+    let origins =
+        origins.chain(configs.values().filter_map(|rivals| Some(&rivals.get(limits::VARIANTS)?.origin)));
+    not_read.extend(
+        origins.map(|origin| Finding::not_read(origin, "one cluster has more sets of values than the limit")),
+    );
     let variant = |n: usize| {
         let mut variant = cluster.clone();
         variant.releases.extend(releases.values().map(|rivals| rivals[n.min(rivals.len() - 1)].clone()));
@@ -267,10 +370,31 @@ fn variants(mut cluster: Cluster) -> Vec<Cluster> {
         let differing = differing.chain(
             configs.values().filter(|rivals| rivals.len() > 1).filter_map(|r| Some(r.get(n)?.origin.clone())),
         );
-        for origin in differing {
+        for origin in differing.take(2) {
+            keep_nearest(&mut variant.objects, origin.path());
             variant.name += &origin.span().map_or(String::new(), |at| format!(", with {}", at.source.name));
         }
         variant
     };
-    (0..count).map(variant).collect()
+    (0..count.min(limits::VARIANTS)).map(variant).collect()
+}
+
+/// Of the overlays' forms of one object, keeps those whose paths have most in common with `overlay`.
+fn keep_nearest(objects: &mut Vec<Value>, overlay: &Path) {
+    let own = words(overlay);
+    let identity = |object: &Value| {
+        ["kind", "metadata.namespace", "metadata.name"].map(|key| object.text_at(key).to_owned())
+    };
+    let mut scores: HashMap<PathBuf, usize> = HashMap::new();
+    let mut score = |object: &Value| {
+        *scores
+            .entry(object.origin.path().to_owned())
+            .or_insert_with_key(|path| words(path).intersection(&own).count())
+    };
+    let mut best: HashMap<[String; 3], usize> = HashMap::new();
+    for object in objects.iter() {
+        let top = best.entry(identity(object)).or_default();
+        *top = score(object).max(*top);
+    }
+    objects.retain(|object| object.at("metadata.name").is_none() || score(object) == best[&identity(object)]);
 }

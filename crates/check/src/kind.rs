@@ -3,8 +3,8 @@
 macro_rules! kinds {
     ($($name:ident $id:literal,)*) => {
         /// In the order in which findings of equal severity are shown: causes before their likely effects.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub enum Kind { $($name,)* }
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
+        pub enum Kind { $(#[serde(rename = $id)] $name,)* }
 
         impl Kind {
             pub const ALL: &[Self] = &[$(Self::$name,)*];
@@ -23,6 +23,7 @@ kinds! {
     BootCycle "boot-cycle",
     NoServiceProxy "no-service-proxy",
     InvalidValue "invalid-value",
+    HostProblem "host-problem",
     CniConfigMissing "cni-config-missing",
     CniConflict "cni-conflict",
     CidrOverlap "cidr-overlap",
@@ -32,9 +33,13 @@ kinds! {
     TlsSanMissing "tls-san-missing",
     VariableScope "variable-scope",
     IgnoredSetting "ignored-setting",
+    DnsFailure "dns-failure",
+    LoadBalancer "load-balancer",
+    AgentProblem "agent-problem",
     Unhealthy "unhealthy",
     Bootstrap "bootstrap",
     UnknownValue "unknown-value",
+    NotRead "not-read",
 }
 
 impl Kind {

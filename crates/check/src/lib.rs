@@ -2,12 +2,15 @@
 //!
 //! Files are found (`files`), recognised (`scan`) and sorted into clusters (`group`). One reader for each
 //! platform (`read`) fills a neutral `plan`, in which every value remembers where it came from. The `rules`
-//! judge it, among them a simulated cold `boot`, once for each version that may be in use (`world`).
+//! judge it, among them a simulated cold `boot` and the tables of `refusals`, once for each version that may be in
+//! use (`world`).
 
 mod assume;
+mod balancer;
 mod boot;
 pub mod doctor;
 mod edit;
+mod fact;
 mod files;
 mod finding;
 mod fix;
@@ -22,6 +25,7 @@ mod plan;
 mod platform;
 mod read;
 mod redact;
+mod refusals;
 mod report;
 mod rules;
 mod scan;
@@ -41,7 +45,7 @@ pub use assume::Assumption;
 pub use finding::{Finding, Kind, Severity};
 pub use fix::FixedFile;
 pub use manifests::{Manifest, Unread, manifests};
-pub use migrate::WARNING as MIGRATION_WARNING;
+pub use migrate::Migration;
 pub use redact::clean as printable;
 pub use report::Report;
 
@@ -65,11 +69,12 @@ pub enum Error {
     )]
     TooManyFiles,
     #[error(
-        "found no cluster configuration; expected files of RKE2, k3s, kubeadm, Kubespray, ansible-role-rke2, \
-         kube-hetzner or terraform-openstack-rke2, or values for Cilium or Bootlace"
+        "found no cluster configuration{}; expected files of RKE2, k3s, kubeadm, Talos, k0s, kind or their \
+         installers, or values for Cilium or Bootlace", printable(.0))]
+    NothingRecognised(String),
+    #[error(
+        "the input is empty: it has no Kubernetes objects, descriptions or logs; see `bootlace doctor --help`"
     )]
-    NothingRecognised,
-    #[error("found no Kubernetes objects, node descriptions or logs to judge; see `bootlace doctor --help`")]
     EmptySnapshot,
     #[error("{}", printable(.0))]
     CannotMigrate(String),
@@ -79,6 +84,8 @@ pub enum Error {
 pub struct Configuration {
     clusters: Vec<Cluster>,
     unreadable: Vec<Finding>,
+    not_read: Vec<Finding>,
+    conditional: scan::Stretches,
     assumptions: Vec<Assumption>,
 }
 
@@ -86,32 +93,57 @@ impl Configuration {
     /// Reads files and folders. `working_dir` must be absolute; paths are taken, and reported, relative to it.
     pub fn read(working_dir: &Path, paths: &[PathBuf], assumptions: &[Assumption]) -> Result<Self, Error> {
         let files = Rc::new(Files::find(working_dir, paths)?);
-        let found = scan::scan(&files)?;
+        let mut found = scan::scan(&files)?;
+        let (mut not_read, conditional) =
+            (std::mem::take(&mut found.not_read), std::mem::take(&mut found.conditional));
         let unreadable: Vec<Finding> = found.broken.iter().map(Finding::unreadable).collect();
         // What an unreadable file sets would be judged by its default, so nothing is judged.
-        let clusters = if unreadable.is_empty() { group::clusters(&files, found) } else { Vec::new() };
+        let clusters =
+            if unreadable.is_empty() { group::clusters(&files, found, &mut not_read) } else { Vec::new() };
         if clusters.is_empty() && unreadable.is_empty() {
-            return Err(Error::NothingRecognised);
+            let hint = not_read.first().map_or(String::new(), |note| format!(" ({})", note.message));
+            return Err(Error::NothingRecognised(hint));
         }
-        Ok(Self { clusters, unreadable, assumptions: assumptions.to_vec() })
+        Ok(Self { clusters, unreadable, not_read, conditional, assumptions: assumptions.to_vec() })
     }
 
     pub fn check(&self) -> Report {
         let mut findings = self.unreadable.clone();
         for cluster in &self.clusters {
-            findings.extend(judge(&cluster.name, &self.assumptions, |world| cluster.plan(world)));
+            let judge =
+                |cluster: &Cluster| judge(&cluster.name, &self.assumptions, |world| cluster.plan(world));
+            findings.extend(judge(cluster));
+            let at_first = cluster.first_boots().flat_map(|first| judge(&first));
+            findings.extend(at_first.filter(|finding| finding.severity == Severity::Error).map(|finding| {
+                finding
+                    .at_most(Severity::Warning)
+                    .note("this is how the CNI is first installed; another release of it then takes over")
+            }));
         }
+        for finding in findings.iter_mut().filter(|finding| finding.kind != Kind::UnreadableInput) {
+            if finding.severity == Severity::Error
+                && finding.labels.iter().any(|label| self.conditional.contains(&label.span))
+            {
+                finding.severity = Severity::Warning;
+                finding.notes.push("the command runs under a condition that the files do not settle".into());
+            }
+        }
+        findings.extend(self.not_read.iter().cloned());
         Report::new(findings, self.clusters.iter().map(|cluster| cluster.name.clone()).collect())
     }
 
-    /// Bootlace's values for the Cilium and kube-vip settings of the one cluster, as YAML. Comments list the rest.
-    pub fn migrate(&self) -> Result<String, Error> {
+    /// What a move to Bootlace takes, for the one cluster whose name holds `cluster`.
+    pub fn migrate(&self, cluster: &str) -> Result<Migration, Error> {
         match self.unreadable.first() {
             Some(finding) => {
                 let line = finding.location().map_or(0, |(_, line)| line);
                 Err(Error::CannotMigrate(format!("{} (line {line})", finding.message)))
             }
-            None => migrate::values(&self.clusters, &self.assumptions).map_err(Error::CannotMigrate),
+            None => {
+                let world = World::newest(&self.assumptions);
+                let plans = self.clusters.iter().map(|cluster| (cluster.name.clone(), cluster.plan(&world)));
+                migrate::choose(plans, cluster, &self.not_read).map_err(Error::CannotMigrate)
+            }
         }
     }
 

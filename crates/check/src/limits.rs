@@ -18,3 +18,11 @@ pub const TEXT_BYTES: usize = 256 << 10;
 pub const HOSTS: usize = 10_000;
 /// Items in a list that `key+` builds up.
 pub const APPENDED: usize = 1000;
+/// Patches of one kustomization or one Talos cluster.
+pub const PATCHES: usize = 256;
+/// Sets of values for one chart in one cluster.
+pub const VARIANTS: usize = 64;
+/// Pools, peers, advertisements and VIPs in one cluster, each.
+pub const ADD_ONS: usize = 256;
+/// Findings of one kind in one cluster.
+pub const FINDINGS: usize = 100;

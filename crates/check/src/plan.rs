@@ -4,10 +4,13 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use crate::balancer::Balancer;
 use crate::edit::Edit;
+use crate::fact::NoConfig;
 use crate::finding::{Finding, Severity};
 use crate::net::{self, Endpoint};
 use crate::platform::Platform;
+use crate::refusals::Subject;
 use crate::setting::{Layers, Setting};
 use crate::taint::{Placement, Taint};
 use crate::value::{Origin, Value};
@@ -38,11 +41,21 @@ pub struct Plan {
     /// Whether the installer refuses a block that is smaller than `max_pods`.
     pub enforces_max_pods: bool,
     pub kube_proxy: Setting<bool>,
+    /// The edit that keeps kube-proxy, where one value does.
+    pub keep_kube_proxy: Option<Edit>,
+    /// Whether k3s's own load balancer runs.
+    pub servicelb: Setting<bool>,
+    /// Each machine's configuration on RKE2 and k3s, in the order of `nodes`.
+    pub machines: Vec<Machine>,
+    /// The settings that the tables of refusals are held against.
+    pub components: Vec<Component>,
+    pub balancer: Balancer,
+    /// The Kubernetes objects that bear on the network.
+    pub objects: Vec<Value>,
     pub cnis: Vec<Cni>,
     /// The setting that leaves the choice of a CNI to the user, if it is known that the platform installs none.
     pub without_cni: Option<Setting<String>>,
-    /// Where Multus is asked for, whose config must stay in front of the CNI's.
-    pub multus: Option<Origin>,
+
     pub vips: Vec<Vip>,
     pub cloud: Option<Cloud>,
     /// The provider's own network, which routes each pod block and must hold every range.
@@ -77,7 +90,12 @@ impl Plan {
             kube_proxy: Setting::unknown("kube-proxy"),
             cnis: Vec::new(),
             without_cni: None,
-            multus: None,
+            keep_kube_proxy: None,
+            servicelb: Setting::unset("servicelb"),
+            machines: Vec::new(),
+            components: Vec::new(),
+            balancer: Balancer::default(),
+            objects: Vec::new(),
             vips: Vec::new(),
             cloud: None,
             routed_network: None,
@@ -86,6 +104,21 @@ impl Plan {
             waits_for_first_node: None,
             built: false,
         }
+    }
+
+    pub fn add(&mut self, subject: Subject, values: Layers, origin: &Origin, versions: Versions) {
+        self.components.push(Component { subject, values, origin: origin.clone(), versions });
+    }
+
+    /// Has the pod and Service ranges judged, with the size that is given for a node's IPv6 block.
+    pub fn add_ranges(&mut self, ipv6_prefix: Setting<Value>) {
+        let mut values = Layers::default();
+        values.pass("node-cidr-mask-size-ipv6", ipv6_prefix);
+        self.add(Subject::Ranges, values, &self.origin.clone(), Versions::ANY);
+    }
+
+    pub fn component(&self, subject: Subject) -> Option<&Component> {
+        self.components.iter().find(|component| component.subject == subject)
     }
 
     pub fn servers(&self) -> impl Iterator<Item = &Node> {
@@ -129,6 +162,9 @@ impl Plan {
                     port.unwrap_or(if self.platform == Platform::K3s { 6444 } else { 6443 }),
                 ))
             }
+            Platform::Talos if ports_of(Role::Server).is_none_or(|ports| ports.len() > 1) => {
+                Some(Endpoint::new("127.0.0.1", ports_of(Role::Server).map_or(7445, |ports| ports[1])))
+            }
             _ if !self.endpoint.is_unset() => {
                 self.endpoint.get().map(|e| Endpoint::new(&e.host, e.port.unwrap_or(6443)))
             }
@@ -139,6 +175,24 @@ impl Plan {
             }
         }
     }
+}
+
+#[derive(Clone, Debug)]
+pub struct Component {
+    pub subject: Subject,
+    pub values: Layers,
+    pub origin: Origin,
+    pub versions: Versions,
+}
+
+/// One machine of RKE2 or k3s, or a pool of like ones, and its `config.yaml`.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub name: String,
+    pub role: Role,
+    pub count: usize,
+    pub origin: Origin,
+    pub config: Layers,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -207,13 +261,22 @@ pub enum App {
     /// A CNI whose settings are not read.
     OtherCni(&'static str),
     KubeVip,
+    /// kube-vip's cloud provider, which holds its address pools.
+    KubeVipProvider,
     BootlaceVip,
     CloudController,
+    MetalLb,
+    Multus,
+    Istio,
+    IstioCni,
 }
 
 impl App {
     /// By the name of a chart, an image or an installer's option.
     pub fn named(name: &str) -> Option<Self> {
+        if name.ends_with("istio/cni") || name.contains("istio/install-cni") {
+            return Some(Self::IstioCni);
+        }
         let name = name.trim_end_matches('/').rsplit('/').next()?.split([':', '@']).next()?;
         Some(match name.trim_start_matches("rke2-").trim_start_matches("mirrored-cilium-") {
             "cilium" => Self::Cilium,
@@ -228,6 +291,11 @@ impl App {
             "kube-ovn" | "kube-ovn-cni" => Self::OtherCni("Kube-OVN"),
             "macvlan" => Self::OtherCni("macvlan"),
             "kube-vip" | "kube-vip-iptables" => Self::KubeVip,
+            "kube-vip-cloud-provider" => Self::KubeVipProvider,
+            "metallb" | "metallb-speaker" => Self::MetalLb,
+            "multus" | "multus-cni" | "kube-multus-ds" => Self::Multus,
+            "istiod" | "ztunnel" => Self::Istio,
+            "istio-cni" | "istio-cni-node" => Self::IstioCni,
             name if name.ends_with("cloud-controller-manager") || name == "vsphere-cpi" => {
                 Self::CloudController
             }
@@ -242,13 +310,18 @@ impl App {
             Self::Calico => "Calico",
             Self::OtherCni(name) => name,
             Self::KubeVip => "kube-vip",
+            Self::KubeVipProvider => "kube-vip's cloud provider",
+            Self::MetalLb => "MetalLB",
+            Self::Multus => "Multus",
+            Self::Istio => "Istio",
+            Self::IstioCni => "Istio's CNI plugin",
             Self::BootlaceVip => "Bootlace's VIP",
             Self::CloudController => "the cloud controller",
         }
     }
 
     pub fn is_cni(self) -> bool {
-        !matches!(self, Self::KubeVip | Self::BootlaceVip | Self::CloudController)
+        matches!(self, Self::Cilium | Self::Bootlace | Self::Calico | Self::OtherCni(_))
     }
 }
 
@@ -302,7 +375,7 @@ pub struct Cni {
     /// How to make it replace kube-proxy, where the user does not write its values.
     pub replacement_advice: Option<Advice>,
     /// Why it will write no CNI config.
-    pub no_config: Option<Finding>,
+    pub no_config: Option<NoConfig>,
     /// Whether it is meant to run on top of another CNI.
     pub chained: bool,
     /// Where pod addresses come from. Unset: each node's `podCIDR`.
@@ -354,6 +427,7 @@ pub struct Vip {
     /// The installer's own remedy, such as a newer version.
     pub remedy: Option<String>,
     pub values: Layers,
+    pub versions: Versions,
 }
 
 impl Vip {
@@ -367,6 +441,7 @@ impl Vip {
             admin_conf: None,
             installed_late_by: None,
             remedy: None,
+            versions: Versions::ANY,
             values: Layers::default(),
         }
     }

@@ -6,6 +6,9 @@ pub enum Platform {
     K3s,
     Kubeadm,
     Kubespray,
+    Talos,
+    K0s,
+    Kind,
     Unknown,
 }
 
@@ -16,6 +19,9 @@ impl Platform {
             Self::K3s => "k3s",
             Self::Kubeadm => "kubeadm",
             Self::Kubespray => "Kubespray",
+            Self::Talos => "Talos",
+            Self::K0s => "k0s",
+            Self::Kind => "kind",
             Self::Unknown => "the distribution",
         }
     }

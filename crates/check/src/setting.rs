@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use crate::edit::{Edit, Place};
 use crate::net::{self, Endpoint};
-use crate::value::{Data, GAP, Origin, Value};
+use crate::value::{Data, GAP, MORE_KEYS, Origin, Value};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum State<T> {
@@ -169,6 +169,14 @@ impl Lookup for Value {
             let (key, deeper) =
                 rest.split_once('.').map_or((rest, None), |(key, deeper)| (key, Some(deeper)));
             let Some(entry) = map.entry(key) else {
+                if let Some(more) = map.entry(MORE_KEYS) {
+                    return Setting::known(
+                        path,
+                        Value::unknown("a template or a variable may set it", &more.value.origin),
+                        &more.value.origin,
+                    );
+                }
+
                 // New keys go after the last one-line entry, where they split no comment from its key.
                 let one_line =
                     map.entries().iter().filter(|e| e.value.text().is_some_and(|t| !t.contains('\n')));
@@ -228,6 +236,13 @@ impl Layers {
 
     pub fn extend(&mut self, stronger: &Layers) {
         self.0.extend(stronger.0.iter().cloned());
+    }
+
+    /// The same values over ones that are not known, so that nothing is taken to be at its default.
+    pub fn incomplete(&self, origin: &Origin) -> Self {
+        let mut layers = Self::of(Value::unknown("it is not among the values that were read", origin));
+        layers.extend(self);
+        layers
     }
 
     /// The trees, weakest first.

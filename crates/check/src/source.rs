@@ -5,18 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Encoding {
-    Utf8 {
-        bom: bool,
-    },
-    Utf16 {
-        big_endian: bool,
-        bom: bool,
-    },
-    /// Not Unicode: each byte is one character, so that writing it back loses nothing.
-    Bytes,
-}
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 /// One decoded file. Its text has `\n` line ends whatever the file had.
 pub struct Source {
@@ -24,7 +13,10 @@ pub struct Source {
     pub name: String,
     pub path: PathBuf,
     pub text: String,
-    encoding: Encoding,
+    /// Whether some bytes did not decode, so that writing the text back would damage the file.
+    pub is_lossy: bool,
+    /// What its byte order mark says, if it has one.
+    marked: Option<&'static Encoding>,
     line_starts: Vec<usize>,
     /// Offsets of the line ends that were `\r\n`.
     crlf: Vec<usize>,
@@ -32,11 +24,12 @@ pub struct Source {
 
 impl Source {
     pub fn new(name: impl Into<String>, path: impl Into<PathBuf>, bytes: &[u8]) -> Rc<Self> {
-        let (raw, encoding) = decode(bytes);
+        let (raw, _, is_lossy) = UTF_8.decode(bytes);
+        let marked = Encoding::for_bom(bytes).map(|(encoding, _)| encoding);
         let crlf: Vec<usize> = raw.match_indices("\r\n").enumerate().map(|(n, (at, _))| at - n).collect();
-        let text = if crlf.is_empty() { raw } else { raw.replace("\r\n", "\n") };
+        let text = if crlf.is_empty() { raw.into_owned() } else { raw.replace("\r\n", "\n") };
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
-        Rc::new(Self { name: name.into(), path: path.into(), text, encoding, line_starts, crlf })
+        Rc::new(Self { name: name.into(), path: path.into(), text, is_lossy, marked, line_starts, crlf })
     }
 
     /// Text that is no file on disk.
@@ -78,7 +71,7 @@ impl Source {
 
     /// The file's bytes after ordered, disjoint replacements, in its own encoding and line ends.
     pub fn patched(&self, patches: &[(Range<usize>, &str)]) -> Vec<u8> {
-        let mut out = String::new();
+        let mut out = String::from_iter(self.marked.map(|_| '\u{feff}'));
         let copy = |out: &mut String, range: Range<usize>| {
             for (at, c) in self.text[range.clone()].char_indices() {
                 if c == '\n' && self.crlf.binary_search(&(range.start + at)).is_ok() {
@@ -94,7 +87,11 @@ impl Source {
             done = range.end;
         }
         copy(&mut out, done..self.text.len());
-        encode(&out, self.encoding)
+        match self.marked {
+            Some(encoding) if encoding == UTF_16LE => out.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            Some(encoding) if encoding == UTF_16BE => out.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            _ => out.into_bytes(),
+        }
     }
 }
 
@@ -102,37 +99,18 @@ pub fn file_name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or("")
 }
 
-fn decode(bytes: &[u8]) -> (String, Encoding) {
-    let utf16 = |body: &[u8], big_endian: bool, bom: bool| {
-        let unit = if big_endian { u16::from_be_bytes } else { u16::from_le_bytes };
-        let units: Vec<u16> = body.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        (String::from_utf16_lossy(&units), Encoding::Utf16 { big_endian, bom })
-    };
-    match bytes {
-        [0xff, 0xfe, body @ ..] => utf16(body, false, true),
-        [0xfe, 0xff, body @ ..] => utf16(body, true, true),
-        [1..=127, 0, 1..=127, 0, ..] => utf16(bytes, false, false),
-        [0, 1..=127, 0, 1..=127, ..] => utf16(bytes, true, false),
-        _ => {
-            let body = bytes.strip_prefix(b"\xef\xbb\xbf");
-            match str::from_utf8(body.unwrap_or(bytes)) {
-                Ok(text) => (text.to_owned(), Encoding::Utf8 { bom: body.is_some() }),
-                Err(_) => (bytes.iter().map(|&byte| char::from(byte)).collect(), Encoding::Bytes),
-            }
-        }
-    }
+/// A file's name in lower case, which is how names are recognised.
+pub fn lower_name(path: &Path) -> String {
+    file_name(path).to_ascii_lowercase()
 }
 
-fn encode(text: &str, encoding: Encoding) -> Vec<u8> {
-    let marked = |bom: bool| if bom { format!("\u{feff}{text}") } else { text.to_owned() };
-    match encoding {
-        Encoding::Utf8 { bom } => marked(bom).into_bytes(),
-        Encoding::Utf16 { big_endian, bom } => marked(bom)
-            .encode_utf16()
-            .flat_map(if big_endian { u16::to_be_bytes } else { u16::to_le_bytes })
-            .collect(),
-        Encoding::Bytes => text.chars().map(|c| u8::try_from(c).unwrap_or(b'?')).collect(),
-    }
+/// In lower case.
+pub fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
+}
+
+pub fn is_yaml(path: &Path) -> bool {
+    matches!(&*extension(path), "yaml" | "yml")
 }
 
 /// A stretch of one source.
@@ -213,11 +191,5 @@ mod tests {
         let source = Source::new("a", "a", &utf16("\u{feff}a: é\r\nb: 2\nc: 3\r\n"));
         assert_eq!(source.text, "a: é\nb: 2\nc: 3\n");
         assert_eq!(source.patched(&[(9..10, "4\nd: 5")]), utf16("\u{feff}a: é\r\nb: 4\r\nd: 5\nc: 3\r\n"));
-    }
-
-    #[test]
-    fn bytes_that_are_not_unicode_survive() {
-        let bytes = b"# caf\xe9\na: 1\n";
-        assert_eq!(Source::new("a", "a", bytes).patched(&[]), bytes);
     }
 }

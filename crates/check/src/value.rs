@@ -1,11 +1,14 @@
 //! The tree that YAML, INI and Terraform are all read into. Each value remembers where it came from.
 
+use std::path::Path;
 use std::rc::Rc;
 
 use crate::source::Span;
 
 /// Stands, in the text of a template, for a part that could not be evaluated.
 pub const GAP: &str = "__not_evaluated__";
+/// The key that marks a map to which a template or a command line may add others.
+pub const MORE_KEYS: &str = "__more_keys__";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Origin {
@@ -20,6 +23,11 @@ pub enum Origin {
 impl Origin {
     pub fn default_of(product: &str) -> Self {
         Self::Default(product.into())
+    }
+
+    /// The file that it is written in; empty if there is none.
+    pub fn path(&self) -> &Path {
+        self.span().map_or(Path::new(""), |at| &at.source.path)
     }
 
     pub fn span(&self) -> Option<&Span> {
@@ -144,6 +152,14 @@ impl Value {
         }
     }
 
+    /// Neither false nor empty, as a chart's `if` has it.
+    pub fn is_on(&self) -> bool {
+        match self.text() {
+            Some(text) => !text.is_empty() && self.flag() != Some(false),
+            None => !self.items().is_empty() || !self.entries().is_empty() || self.why_unknown().is_some(),
+        }
+    }
+
     pub fn items(&self) -> &[Value] {
         match &self.data {
             Data::List(items) => items,
@@ -217,6 +233,41 @@ impl Value {
             ),
             Data::Unknown { .. } => return None,
         })
+    }
+
+    /// A copy in which `change` has replaced some strings. Those can no longer be edited where they are written.
+    pub fn map_text(&self, change: &impl Fn(&str) -> Option<String>) -> Value {
+        let entry = |entry: &Entry| {
+            let value = entry.value.map_text(change);
+            Entry {
+                key: entry.key.clone(),
+                slot: entry.slot.clone().filter(|_| value.text() == entry.value.text()),
+                value,
+            }
+        };
+        let data = match &self.data {
+            Data::Text(text) => change(text).map_or(self.data.clone(), |new| Data::Text(new.into())),
+            Data::List(items) => Data::List(items.iter().map(|item| item.map_text(change)).collect()),
+            Data::Map(entries) => Data::Map(entries.iter().map(entry).collect()),
+            other => other.clone(),
+        };
+        Self::new(data, &self.origin)
+    }
+
+    /// Every value that is not a map with entries, by its dotted path.
+    pub fn leaves(&self) -> Vec<(String, &Value)> {
+        let (mut leaves, mut pending) = (Vec::new(), vec![(String::new(), self)]);
+        while let Some((path, value)) = pending.pop() {
+            let below = |key: &str| {
+                let path = &path[..path.floor_char_boundary(crate::limits::DEPTH * 4)];
+                if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") }
+            };
+            pending.extend(value.entries().iter().rev().map(|entry| (below(&entry.key), &entry.value)));
+            if !value.is_map() && !value.is_null() {
+                leaves.push((path, value));
+            }
+        }
+        leaves
     }
 
     /// Whether the tree has at most `budget` values and `depth` levels. Stops counting as soon as it has not.

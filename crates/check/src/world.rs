@@ -4,10 +4,12 @@
 //! cluster is judged again in a world for each, and a finding that only some worlds have becomes a warning.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::assume::{Assumed, Assumption};
-use crate::finding::{Finding, Kind, Severity, quoted};
+use crate::fact::Fact;
+use crate::finding::{Finding, Identity, Kind, Severity, quoted};
+use crate::limits;
 use crate::setting::{Lookup, Parse, Setting, State, why_unknown};
 use crate::value::{Origin, Value};
 use crate::version::{Product, Version, Versions};
@@ -24,13 +26,22 @@ pub struct World<'a> {
     /// Which option to take at each choice, in the order they arise; after those, the newest.
     script: Vec<usize>,
     choices: RefCell<Vec<Choice>>,
+    facts: RefCell<Vec<Fact>>,
+    seen: RefCell<BTreeMap<(Kind, Severity), HashSet<Identity>>>,
     findings: RefCell<Vec<Finding>>,
 }
 
 impl<'a> World<'a> {
     /// The world in which everything unknown is as new as it can be.
     pub fn newest(assumptions: &'a [Assumption]) -> Self {
-        Self { assumptions, script: Vec::new(), choices: RefCell::default(), findings: RefCell::default() }
+        Self {
+            assumptions,
+            script: Vec::new(),
+            choices: RefCell::default(),
+            facts: RefCell::default(),
+            seen: RefCell::default(),
+            findings: RefCell::default(),
+        }
     }
 
     pub(crate) fn assumed(&self) -> impl DoubleEndedIterator<Item = &Assumed> {
@@ -73,8 +84,22 @@ impl<'a> World<'a> {
         }
     }
 
+    /// For readers.
+    pub fn observe(&self, fact: Fact) {
+        self.facts.borrow_mut().push(fact);
+    }
+
+    pub fn take_facts(&self) -> Vec<Fact> {
+        self.facts.take()
+    }
+
+    /// For rules. Past the limit on findings of one kind and severity, more tell nothing new.
     pub fn report(&self, finding: Finding) {
-        self.findings.borrow_mut().push(finding);
+        let mut seen = self.seen.borrow_mut();
+        let alike = seen.entry((finding.kind, finding.severity)).or_default();
+        if alike.len() < limits::FINDINGS && alike.insert(finding.identity()) {
+            self.findings.borrow_mut().push(finding);
+        }
     }
 
     /// Gives a place to each finding so far that is about defaults alone.

@@ -25,6 +25,8 @@ fn finds_each_fault_of_a_cluster_without_bootlace() -> Result<()> {
         a_vip_loop(lab)?;
         ready_pods_and_no_cni(lab)?;
         working_until_the_next_reboot(lab)?;
+        migrating_from_the_cluster_itself(lab)?;
+        crashing_components(lab)?;
         a_refused_route(lab)
     })
 }
@@ -67,26 +69,11 @@ fn dialling_the_cluster_ip(lab: &Lab) -> Result<()> {
 }
 
 fn values_that_never_arrived(lab: &Lab) -> Result<()> {
-    let api = lab.api()?;
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let definition = json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": "helmchartconfigs.helm.cattle.io"},
-        "spec": {
-            "group": "helm.cattle.io",
-            "scope": "Namespaced",
-            "names": {"kind": "HelmChartConfig", "plural": "helmchartconfigs"},
-            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
-        },
-    });
-    api.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition)?;
-    let configs = "/apis/helm.cattle.io/v1/namespaces/kube-system/helmchartconfigs";
     let spec = json!({"valuesContent": "k8sServiceHost: 127.0.0.1\nk8sServicePort: 6443\n"});
     let config = json!({"apiVersion": "helm.cattle.io/v1", "kind": "HelmChartConfig", "metadata": in_system("cilium"), "spec": spec});
-    wait_for("the new kind to be served", || api.post(configs, &config))?;
+    let configs = post_of_a_new_kind(lab, "helmchartconfigs", &config)?;
     expect_first(lab, "error", "values-not-applied", &["name the HelmChartConfig `rke2-cilium`"])?;
-    api.delete(configs)
+    lab.api()?.delete(&configs)
 }
 
 fn a_vip_loop(lab: &Lab) -> Result<()> {
@@ -133,7 +120,83 @@ fn working_until_the_next_reboot(lab: &Lab) -> Result<()> {
     })?;
     lab.api()?.apply(&cilium(Some("kubernetes.default.svc"), true))?;
     expect_first(lab, "warning", "api-unreachable", &["works now, but will not survive a reboot"])?;
+    Ok(())
+}
+
+fn migrating_from_the_cluster_itself(lab: &Lab) -> Result<()> {
+    let spec = json!({"addresses": ["192.0.2.0/28"]});
+    for (kind, plural, spec) in
+        [("IPAddressPool", "ipaddresspools", spec), ("L2Advertisement", "l2advertisements", json!({}))]
+    {
+        let object = json!({"apiVersion": "metallb.io/v1beta1", "kind": kind, "metadata": in_system("lan"), "spec": spec});
+        post_of_a_new_kind(lab, plural, &object)?;
+    }
+    let rule = json!({"ingress": [{"toPorts": [{"rules": {"http": [{"path": "/"}]}}]}]});
+    let policy = json!({"apiVersion": "cilium.io/v2", "kind": "CiliumNetworkPolicy", "metadata": in_system("paths"), "spec": rule});
+    post_of_a_new_kind(lab, "ciliumnetworkpolicies", &policy)?;
+    let outcome = lab.bootlace()?.arg("migrate").outcome()?;
+    let says = |text: &str, words: &[&str]| words.iter().all(|words| text.contains(words));
+    ensure!(
+        says(
+            &outcome.stdout,
+            &[
+                "# Verdict: this cluster cannot move",
+                "- 192.0.2.0/28\n      name: lan",
+                "routingMode: tunnel"
+            ]
+        ) && says(&outcome.stderr, &["warning: Rules with HTTP conditions"]),
+        "{outcome:?}"
+    );
+    lab.api()?.delete("/apis/metallb.io/v1beta1/namespaces/kube-system/ipaddresspools")?;
     lab.api()?.delete(CILIUM)
+}
+
+/// The containers really exit, so the kubelet's own statuses and logs are what is read.
+fn crashing_components(lab: &Lab) -> Result<()> {
+    let cases = [
+        (
+            "coredns",
+            "[FATAL] plugin/loop: Loop (127.0.0.1:1 -> :53) detected for zone .",
+            "dns-failure",
+            "forwards queries to itself",
+        ),
+        (
+            "kube-multus",
+            "panic: the moon is in the wrong phase",
+            "unhealthy",
+            "the moon is in the wrong phase",
+        ),
+    ];
+    for (name, log, kind, words) in cases {
+        let mut container = Pod::manifest("", "", 1)["spec"]["containers"][0].take();
+        container["command"] = json!(["sh", "-c", format!("echo '{log}'; exit 1")]);
+        lab.api()?.apply(&daemon_set(name, &container))?;
+        expect_first(lab, "error", kind, &[words, &format!("log/kube-system/{name}-")])?;
+        lab.api()?.delete(&format!("/apis/apps/v1/namespaces/kube-system/daemonsets/{name}"))?;
+    }
+    Ok(())
+}
+
+/// Defines the kind of an object in `kube-system`, and creates the object. Returns the path of its like.
+fn post_of_a_new_kind(lab: &Lab, plural: &str, object: &Value) -> Result<String> {
+    let (group, version) =
+        object["apiVersion"].as_str().and_then(|text| text.split_once('/')).context("no group")?;
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let definition = json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{plural}.{group}")},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": object["kind"], "plural": plural},
+            "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
+        },
+    });
+    let (api, path) = (lab.api()?, format!("/apis/{group}/{version}/namespaces/kube-system/{plural}"));
+    api.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition)?;
+    wait_for("the new kind to be served", || api.post(&path, object))?;
+    Ok(path)
 }
 
 /// No cloud controller runs here, so the node and its Event are written as one would leave them.
@@ -213,9 +276,11 @@ fn first(doctor: &mut Command, severity: &str, kind: &str, words: &[&str]) -> Re
 fn migrated_values_pass_the_charts_schema() -> Result<()> {
     let (bootlace, dir) = (artifacts::Product::current()?.binary, tempfile::tempdir()?);
     let (values, mut migrated) = (dir.path().join("values.yaml"), 0);
-    for case in fs::read_dir(artifacts::workspace().join("crates/check/tests/cases"))? {
-        let outcome = Command::new(&bootlace).arg("migrate").arg(case?.path().join("broken")).outcome()?;
-        // Some cases have no Cilium.
+    let fixtures = artifacts::workspace().join("crates/check/tests");
+    let broken = fs::read_dir(fixtures.join("cases"))?.map(|case| Ok(case?.path().join("broken")));
+    for case in broken.chain(fs::read_dir(fixtures.join("clean"))?.map(|case| anyhow::Ok(case?.path()))) {
+        let outcome = Command::new(&bootlace).arg("migrate").arg(case?).outcome()?;
+        // Some cases have nothing to move from.
         if outcome.code == Some(0) {
             fs::write(&values, &outcome.stdout)?;
             let mut helm = Command::new(tools::kubernetes(tools::KUBERNETES, "helm")?);
@@ -228,7 +293,7 @@ fn migrated_values_pass_the_charts_schema() -> Result<()> {
             migrated += 1;
         }
     }
-    ensure!(migrated >= 15, "only {migrated} cases were migrated");
+    ensure!(migrated >= 45, "only {migrated} cases were migrated");
     Ok(())
 }
 

@@ -102,8 +102,7 @@ fn every_platforms_example_passes_check() -> Result<()> {
     let pages =
         fs::read_dir(artifacts::workspace().join("docs/platforms"))?.collect::<Result<Vec<_>, _>>()?;
     assert_eq!(pages.len(), 8);
-    // `check` does not read Talos's machine configs.
-    for page in pages.iter().filter(|page| page.file_name() != "talos.md") {
+    for page in &pages {
         let (project, name) = (tempfile::tempdir()?, page.file_name().display().to_string());
         write_example(&fs::read_to_string(page.path())?, project.path()).context(name.clone())?;
         let check = |arguments: [&str; 2]| -> Result<String> {

@@ -253,7 +253,11 @@ impl Boot<'_> {
             ));
         };
         let why = match self.plan.platform {
-            platform @ (Platform::Rke2 | Platform::K3s) => {
+            platform
+                if safe == "127.0.0.1"
+                    && platform != Platform::Kubeadm
+                    && platform != Platform::Kubespray =>
+            {
                 format!("where {} offers the API on every node", platform.name())
             }
             _ if self.plan.endpoint.is_unset() => "the first server's own address".to_owned(),

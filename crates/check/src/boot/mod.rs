@@ -82,6 +82,9 @@ fn classes(plan: &Plan) -> Vec<Class> {
         agent.loopback_ports = match plan.platform {
             Platform::Rke2 => Some(vec![6443]),
             Platform::K3s => Some(vec![6444]),
+            Platform::Talos => {
+                classes[0].node.loopback_ports.as_ref().and_then(|ports| Some(vec![*ports.get(1)?]))
+            }
             Platform::Kubeadm => classes[0].node.loopback_ports.as_ref().map(|_| Vec::new()),
             _ => None,
         };

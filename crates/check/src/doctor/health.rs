@@ -1,7 +1,7 @@
 //! What is visibly wrong with a cluster, and how that bears on the findings.
 
 use super::Snapshot;
-use super::snapshot::is_network_pod;
+use super::components::{self, is_failing, ready_condition};
 use crate::finding::{Finding, Kind, Severity, count, some_of};
 use crate::plan::{App, Plan};
 use crate::read::{of_kind, workload};
@@ -15,24 +15,6 @@ pub struct Health {
     unready: Vec<(String, Value)>,
     /// Whether the CNI's pods are all ready, if the snapshot tells; and where it does.
     cni: Option<(bool, Value)>,
-}
-
-fn ready_condition(object: &Value) -> Option<&Value> {
-    object.items_at("status.conditions").iter().find(|condition| condition.text_at("type") == "Ready")
-}
-
-/// Whether a pod should run and is not ready.
-pub fn is_failing(pod: &Value) -> bool {
-    let statuses = pod.items_at("status.containerStatuses");
-    let is_unready = ready_condition(pod).is_some_and(|ready| ready.text_at("status") != "True");
-    match pod.text_at("status.phase") {
-        "Succeeded" => false,
-        phase => {
-            phase == "Pending"
-                || is_unready
-                || statuses.iter().any(|status| status.text_at("ready") == "false")
-        }
-    }
 }
 
 impl Health {
@@ -138,7 +120,7 @@ impl Health {
         for (_, condition) in self.unready.iter().take(1) {
             finding = finding.label(&condition.origin_at("message"), "the kubelet's own words");
         }
-        for pod in pods.iter().filter(|pod| is_network_pod(pod.text_at("metadata.name"))).take(2) {
+        for pod in pods.iter().filter(|pod| components::of_object(pod).is_some()).take(2) {
             finding = finding.label(&pod.origin_at("metadata.name"), "not ready");
         }
         finding = cni_down.map_or(finding.clone(), |(_, evidence)| {

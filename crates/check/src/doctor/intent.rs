@@ -42,7 +42,7 @@ pub fn compare(world: &World, objects: &[Value], cni: &mut Cni) {
         kinds.iter().flat_map(|kind| of_kind(objects, kind)).filter(is_for_cilium).collect();
     let mut intended = Release::new(App::Cilium, &cni.origin, Install::ByHand);
     sources.iter().for_each(|source| release::add_chart_values(&mut intended, source));
-    intended.flaws.drain(..).for_each(|flaw| world.report(flaw));
+    intended.facts.drain(..).for_each(|fact| world.observe(fact));
 
     let mut finding = Finding::new(
         Kind::ValuesNotApplied,

@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use super::health::Health;
 use super::{Snapshot, intent};
 use crate::net;
+use crate::plan::Machine;
 use crate::plan::{Node, Plan, Role};
 use crate::platform::Platform;
-use crate::read::rancher::{self, Machine};
+use crate::read::rancher;
 use crate::read::{Draft, addons, kubeadm, of_kind, release, workload};
 use crate::setting::{Layers, Lookup, Setting};
 use crate::syntax::embedded;
@@ -28,6 +29,9 @@ pub fn read(world: &World, snapshot: &Snapshot, health: &Health) -> Plan {
     let platform = match () {
         () if version.contains("rke2") || annotated("rke2.io/node-args") => Platform::Rke2,
         () if version.contains("k3s") || annotated("k3s.io/node-args") => Platform::K3s,
+        () if nodes.iter().any(|node| node.text_at("status.nodeInfo.osImage").starts_with("Talos")) => {
+            Platform::Talos
+        }
         () if kubeadm.is_some() => Platform::Kubeadm,
         () => rancher::platform_of_objects(objects),
     };

@@ -1,58 +1,109 @@
 //! Lines in logs that confirm a finding, or that are one where the objects are missing.
 
+use std::collections::{HashMap, HashSet};
+
 use super::Snapshot;
-use super::snapshot::is_network_pod;
+use super::components::{self, container_statuses, is_failing};
 use crate::finding::{Finding, Kind, Severity};
 use crate::net::Endpoint;
 use crate::plan::Plan;
+use crate::read::of_kind;
+use crate::refusals;
 use crate::source::Span;
-use crate::value::Origin;
+use crate::value::{Origin, Value};
 
-/// Words in a line, what they show, and what to do.
-const SIGNATURES: [(&str, Kind, &str, &str); 7] = [
-    (
-        "cannot get resource \\\"leases",
-        Kind::BootCycle,
-        "kube-vip has no rights to its lease",
-        "during `kubeadm init`, mount super-admin.conf on the first node",
-    ),
-    (
-        "cannot get resource \"leases",
-        Kind::BootCycle,
-        "kube-vip has no rights to its lease",
-        "during `kubeadm init`, mount super-admin.conf on the first node",
-    ),
-    (
-        "native routing cidr must be configured",
-        Kind::NativeRouting,
-        "Cilium exits: native routing has no range",
-        "set `ipv4NativeRoutingCIDR` to the pod range",
-    ),
-    (
-        "cannot be used with tunneling",
-        Kind::NativeRouting,
-        "Cilium exits: a native routing option is set in tunnel mode",
-        "set `routingMode: native`, or drop the option",
-    ),
-    (
-        "kubeProxyReplacement must be explicitly set",
-        Kind::InvalidValue,
-        "Cilium's chart refuses the value of `kubeProxyReplacement`",
-        "write true or false",
-    ),
-    (
-        "required IPv4 PodCIDR not available",
-        Kind::CniConfigMissing,
-        "Cilium waits for a `podCIDR` that the node does not have",
-        "give the cluster a pod range, or use `ipam.mode: cluster-pool`",
-    ),
-    (
-        "x509: certificate is valid for",
-        Kind::TlsSanMissing,
-        "the API's certificate does not name the address that is dialled",
-        "add the address to `tls-san` or `apiServer.certSANs`",
-    ),
-];
+/// A line of a log, or of a message in an object.
+pub struct Line<'a> {
+    pub text: &'a str,
+    pub span: &'a Span,
+    /// Whose it is, if that is known.
+    pub pod: Option<&'a str>,
+}
+
+impl Line<'_> {
+    /// The line from an offset into its text, where it is written as it reads.
+    pub fn origin(&self, from: usize) -> Origin {
+        let is_as_written = std::ptr::eq(self.span.text(), self.text);
+        Origin::Written(if is_as_written {
+            self.span.part(from..self.text.len().min(from + 100))
+        } else {
+            self.span.clone()
+        })
+    }
+}
+
+/// Everything that the cluster's components say, the logs last.
+pub fn lines(snapshot: &Snapshot) -> Vec<Line<'_>> {
+    let objects = &snapshot.objects;
+    let failing: HashMap<&str, &Value> = of_kind(objects, "Pod")
+        .filter(|pod| is_failing(pod))
+        .map(|pod| (pod.text_at("metadata.name"), pod))
+        .collect();
+    let served: HashSet<&str> = of_kind(objects, "Service")
+        .filter(|service| service.at("status.loadBalancer.ingress").is_some())
+        .map(|service| service.text_at("metadata.name"))
+        .collect();
+    let mut messages: Vec<(&Value, Option<&str>)> = Vec::new();
+    for object in objects {
+        let name = object.text_at("metadata.name");
+        match object.text_at("kind") {
+            // An Event outlasts its cause.
+            "Event" => {
+                let about = object.at("involvedObject").or(object.at("regarding")).unwrap_or(object);
+                let (kind, name) = (about.text_at("kind"), about.text_at("name"));
+                let is_current = match kind {
+                    "Pod" => failing.contains_key(name) || !snapshot.is_listed("Pod"),
+                    "Service" => !served.contains(name),
+                    _ => true,
+                };
+                messages.extend(
+                    object
+                        .at("message")
+                        .or(object.at("note"))
+                        .filter(|_| is_current)
+                        .map(|message| (message, (kind == "Pod").then_some(name))),
+                );
+            }
+            "Pod" if failing.contains_key(name) => {
+                let states =
+                    ["lastState.terminated.message", "state.terminated.message", "state.waiting.message"];
+                let unready = container_statuses(object).filter(|status| status.text_at("ready") != "true");
+                messages.extend(
+                    unready
+                        .flat_map(|status| states.iter().filter_map(|path| status.at(path)))
+                        .map(|message| (message, Some(name))),
+                );
+            }
+            "HelmRelease" | "Installation" | "TigeraStatus" => {
+                let is_bad = |condition: &&Value| {
+                    matches!(
+                        (condition.text_at("type"), condition.text_at("status")),
+                        ("Ready" | "Released", "False") | ("Degraded", "True")
+                    )
+                };
+                messages.extend(
+                    object
+                        .items_at("status.conditions")
+                        .iter()
+                        .filter(is_bad)
+                        .filter_map(|condition| Some((condition.at("message")?, None))),
+                );
+            }
+            _ => {}
+        }
+    }
+    let of_objects = messages
+        .into_iter()
+        .filter_map(|(message, pod)| Some((message.text()?, message.origin.span()?, pod)));
+    let of_objects =
+        of_objects.flat_map(|(text, span, pod)| text.lines().map(move |text| Line { text, span, pod }));
+    let of_logs = snapshot.logs.iter().map(|span| Line {
+        text: span.text(),
+        span,
+        pod: span.source.name.strip_prefix("log/").and_then(|path| path.split('/').nth(1)),
+    });
+    of_objects.chain(of_logs).collect()
+}
 
 /// The address in `dial tcp 10.43.0.1:443: i/o timeout`, or the name in `lookup kubernetes.default.svc`.
 pub fn failed_dial(line: &str) -> Option<Endpoint> {
@@ -70,29 +121,58 @@ pub fn excerpt(line: &Span, from: &str) -> Origin {
     Origin::Written(line.part(start..start + length.min(100)))
 }
 
-pub fn confirm(snapshot: &Snapshot, plan: &Plan, findings: &mut Vec<Finding>) {
-    let mut seen = Vec::new();
-    for line in snapshot.logs.iter().rev() {
-        let text = line.text();
-        let by_signature = || {
-            let (words, kind, message, help) = SIGNATURES.iter().find(|(words, ..)| text.contains(words))?;
-            let is_ours = *kind != Kind::BootCycle || text.contains("plndr");
-            is_ours.then(|| (Finding::error(*kind, *message).help(*help), excerpt(line, words)))
+/// The pods and components whose failure a known line explains.
+#[derive(Default)]
+pub struct Explained<'a> {
+    pub pods: HashSet<&'a str>,
+    pub components: HashSet<&'a str>,
+    /// What lines with many possible causes show, for when nothing better is found.
+    pub effects: Vec<Finding>,
+}
+
+/// Adds what known lines show, or marks the findings that foresaw them. `is_over` says that the cluster is well now.
+pub fn confirm<'a>(
+    lines: &[Line<'a>],
+    plan: &Plan,
+    is_over: bool,
+    findings: &mut Vec<Finding>,
+) -> Explained<'a> {
+    let (mut explained, mut seen, mut effects, foreseen) =
+        (Explained::default(), HashSet::new(), Vec::new(), findings.len());
+    for line in lines.iter().rev() {
+        let known = refusals::explain(line.text);
+        let dialled =
+            dial(plan, line).filter(|_| !is_over && known.is_none_or(|(entry, _)| entry.refusal.effect));
+        let (sighting, origin, entry) = match (dialled, known) {
+            (Some(finding), _) => (finding, excerpt(line.span, "dial tcp"), None),
+            (None, Some((entry, start))) => {
+                (entry.finding().note(entry.source()), line.origin(start), Some(entry))
+            }
+            (None, None) => continue,
         };
-        let Some((sighting, origin)) =
-            dial(plan, line).map(|finding| (finding, excerpt(line, "dial tcp"))).or_else(by_signature)
-        else {
-            continue;
-        };
-        if seen.contains(&sighting.kind) {
+        let is_effect = entry.is_some_and(|entry| entry.refusal.effect);
+        if !is_effect {
+            explained.pods.extend(line.pod);
+            explained.components.extend(entry.map(|entry| &*entry.table.component));
+        }
+        if !seen.insert((sighting.kind, entry.map(|_| sighting.message.clone()))) {
             continue;
         }
-        seen.push(sighting.kind);
         // A dial that fails because a VIP is down belongs to that VIP's loop.
-        let explains = |finding: &&mut Finding| {
-            finding.kind == sighting.kind || (sighting.topic.is_some() && finding.kind == Kind::BootCycle)
+        let foresees = |finding: &&mut Finding| match entry {
+            Some(entry) => finding.log.as_ref().is_some_and(|log| entry.refusal.log.matches(log)),
+            None => {
+                finding.kind == sighting.kind || (sighting.topic.is_some() && finding.kind == Kind::BootCycle)
+            }
         };
-        match findings.iter_mut().find(explains) {
+        match findings[..foreseen].iter_mut().find(foresees) {
+            _ if is_effect => effects.extend((!is_over).then(|| sighting.label(&origin, ""))),
+            _ if is_over => findings.push(
+                sighting
+                    .label(&origin, "")
+                    .at_most(Severity::Warning)
+                    .note("the network's pods are all ready, so this may be over"),
+            ),
             Some(finding) => {
                 *finding = Finding {
                     severity: Severity::Error,
@@ -103,10 +183,12 @@ pub fn confirm(snapshot: &Snapshot, plan: &Plan, findings: &mut Vec<Finding>) {
             None => findings.push(sighting.label(&origin, "")),
         }
     }
+    explained.effects = effects;
+    explained
 }
 
-fn dial(plan: &Plan, line: &Span) -> Option<Finding> {
-    let (text, endpoint) = (line.text(), failed_dial(line.text())?);
+fn dial(plan: &Plan, line: &Line) -> Option<Finding> {
+    let (text, endpoint) = (line.text, failed_dial(line.text)?);
     let is_first_address =
         endpoint.address().is_some() && (endpoint.host.ends_with(".1") || endpoint.host.ends_with("::1"));
     let is_cluster_ip = endpoint.port == Some(443)
@@ -126,11 +208,13 @@ fn dial(plan: &Plan, line: &Span) -> Option<Finding> {
         return (is_cluster_ip || plan.vips.iter().any(|vip| vip.holds(&endpoint)))
             .then(|| finding.help(help));
     }
-    if !is_cni && (!is_network_pod(&line.source.name) || !is_cluster_ip) {
+    let is_from_cni = components::named(line.pod.unwrap_or(&line.span.source.name))
+        .is_some_and(|name| !matches!(name, "CoreDNS" | "MetalLB"));
+    if !is_cni && (!is_from_cni || !is_cluster_ip) {
         return None;
     }
     let safe = plan.safe_api_address().map_or(
-        "127.0.0.1:6443 on RKE2, 127.0.0.1:6444 on k3s, else the control-plane endpoint".into(),
+        "127.0.0.1:6443 on RKE2, 127.0.0.1:6444 on k3s, 127.0.0.1:7445 on Talos, else the control-plane endpoint".into(),
         |safe| safe.to_string(),
     );
     let finding = match () {

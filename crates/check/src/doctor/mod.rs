@@ -1,16 +1,22 @@
 //! `bootlace doctor`: the same plan and rules, filled from a cluster that exists, and held against its symptoms.
 
+mod agents;
+mod components;
+mod crashes;
 mod describe;
 mod health;
 mod intent;
+mod listing;
 mod live_plan;
 mod logs;
+mod parts;
 mod routes;
 mod snapshot;
 
 pub use snapshot::{LogSource, Outage, Snapshot};
 
 use crate::finding::{Finding, Kind, Severity};
+use crate::migrate::{self, Migration};
 use crate::net::Endpoint;
 use crate::plan::Plan;
 use crate::world::World;
@@ -36,10 +42,19 @@ impl Snapshot {
             findings.iter_mut().for_each(defer);
         } else {
             health.missing_cni(self, &plan, &mut findings);
-            logs::confirm(self, &plan, &mut findings);
         }
+        let lines = logs::lines(self);
+        let is_well = health.works
+            && crashes::failing(&self.objects).is_empty()
+            && crashes::dns_without_endpoint(&self.objects).is_none();
+        findings.extend(agents::explain(&self.objects, &lines));
+        let explained = logs::confirm(&lines, &plan, is_well, &mut findings);
+        crashes::explain(&self.objects, &lines, explained, &mut findings);
         if self.objects.is_empty() && findings.is_empty() && self.outages.is_empty() {
-            return Err(Error::EmptySnapshot);
+            if lines.is_empty() {
+                return Err(Error::EmptySnapshot);
+            }
+            findings.push(crashes::unknown_log(&lines));
         }
         findings.extend(self.gaps.iter().map(|gap| Finding::new(Kind::UnknownValue, Severity::Note, gap)));
 
@@ -55,6 +70,14 @@ impl Snapshot {
             finding.edits.clear();
         }
         Ok(report)
+    }
+
+    /// What a move to Bootlace takes.
+    pub fn migrate(&self, name: &str, assumptions: &[Assumption]) -> Result<Migration, Error> {
+        let plan = live_plan::read(&World::newest(assumptions), self, &Health::of(&self.objects));
+        let gaps: Vec<Finding> =
+            self.gaps.iter().map(|gap| Finding::new(Kind::NotRead, Severity::Note, gap)).collect();
+        migrate::choose([(name.to_owned(), plan)].into_iter(), "", &gaps).map_err(Error::CannotMigrate)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Pod blocks that hold a machine's address, the routes that a cloud refuses for them, and the pods that suffer.
 
-use super::{Snapshot, health, logs};
+use super::{Snapshot, components, logs};
 use crate::finding::{Finding, Kind, count, some_of};
 use crate::net;
 use crate::plan::Plan;
@@ -99,15 +99,14 @@ pub fn explain(snapshot: &Snapshot, plan: &Plan, findings: &mut Vec<Finding>) {
 fn victims(snapshot: &Snapshot, node: &str, finding: Finding) -> Finding {
     let on_node = of_kind(&snapshot.objects, "Pod")
         .filter(|pod| pod.text_at("spec.nodeName") == node && pod.text_at("spec.hostNetwork") != "true");
-    let (failing, others): (Vec<&Value>, Vec<&Value>) = on_node.partition(|pod| health::is_failing(pod));
+    let (failing, others): (Vec<&Value>, Vec<&Value>) = on_node.partition(|pod| components::is_failing(pod));
     // A description lists a node's pods without their state.
     let (pods, how) = match failing.is_empty() {
         true => (
             others
                 .into_iter()
                 .filter(|pod| {
-                    pod.at("status").is_none()
-                        && !super::snapshot::is_network_pod(pod.text_at("metadata.name"))
+                    pod.at("status").is_none() && matches!(components::of_object(pod), None | Some("CoreDNS"))
                 })
                 .collect(),
             "depending on that route",

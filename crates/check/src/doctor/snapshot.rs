@@ -1,13 +1,16 @@
 //! What is known of a cluster: objects and logs, whether fetched just now or saved by `kubectl`.
 
 use std::io::Read;
-use std::ops::Range;
+
 use std::rc::Rc;
 
 use serde_json::Value as Json;
 
-use super::describe;
+use super::components::{self, container_statuses};
+use super::parts::{Part, parts};
+use super::{describe, listing};
 use crate::plan::App;
+use crate::refusals;
 use crate::source::{Source, Span, SyntaxError};
 use crate::syntax::{emit, yaml};
 use crate::value::Value;
@@ -41,14 +44,6 @@ pub struct Snapshot {
     pub(super) unreadable: Vec<SyntaxError>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Part {
-    Yaml,
-    Json,
-    Description,
-    Log,
-}
-
 impl Snapshot {
     /// Adds saved output: `kubectl get -o yaml` or `-o json`, `kubectl describe node` and logs, in any mixture.
     pub fn add_saved(&mut self, name: &str, input: impl Read) -> Result<(), Error> {
@@ -63,10 +58,14 @@ impl Snapshot {
                     }
                 }
                 Part::Description => {
-                    self.objects.extend(describe::node(&span));
+                    self.objects
+                        .extend(describe::node(&span).into_iter().chain(listing::described_pod(&span)));
                     self.logs.extend(span.lines());
                 }
-                Part::Log => self.logs.extend(span.lines()),
+                Part::Log => {
+                    self.objects.extend(span.lines().filter_map(|line| listing::row(&line)));
+                    self.logs.extend(span.lines());
+                }
             }
         }
         Ok(())
@@ -91,7 +90,7 @@ impl Snapshot {
         }
     }
 
-    pub(super) fn is_listed(&self, kind: &str) -> bool {
+    pub fn is_listed(&self, kind: &str) -> bool {
         self.listed.iter().any(|listed| listed == kind)
     }
 
@@ -103,10 +102,21 @@ impl Snapshot {
         let is_well = object["status"]["conditions"]
             .as_array()
             .is_some_and(|conditions| conditions.iter().any(is_ready));
-        let is_dull = kind == "Pod"
-            && namespace != "kube-system"
-            && !is_network_pod(&name)
-            && (is_well || text("/status/phase") == "Succeeded");
+        let is_dull = match kind {
+            "Pod" => {
+                namespace != "kube-system"
+                    && components::of(&namespace, &name).is_none()
+                    && (is_well || text("/status/phase") == "Succeeded")
+            }
+            "Service" => {
+                text("/spec/type") != "LoadBalancer" && (&*namespace, &*name) != ("default", "kubernetes")
+            }
+            "Event" => {
+                text("/reason") != "FailedToCreateRoute" && refusals::explain(&text("/message")).is_none()
+            }
+            "Ingress" => text("/spec/ingressClassName") != "cilium",
+            _ => false,
+        };
         if is_dull || !object.is_object() {
             return;
         }
@@ -163,17 +173,13 @@ impl Snapshot {
         let workload = |source: &LogSource| {
             source.pod.rsplit_once('-').map_or(source.pod.clone(), |(workload, _)| workload.to_owned())
         };
-        wanted.sort_by_key(|source| (!is_network_pod(&source.pod), workload(source)));
+        wanted.sort_by_key(|source| {
+            (components::of(&source.namespace, &source.pod).is_none(), workload(source))
+        });
         wanted.dedup_by_key(|source| workload(source));
         wanted.truncate(MOST);
         wanted
     }
-}
-
-pub(super) fn is_network_pod(name: &str) -> bool {
-    ["cilium", "kube-vip", "bootlace", "calico", "canal", "flannel", "kube-proxy"]
-        .iter()
-        .any(|word| name.contains(word))
 }
 
 fn failing_container(pod: &Value) -> Option<LogSource> {
@@ -183,10 +189,7 @@ fn failing_container(pod: &Value) -> Option<LogSource> {
         (status.text_at("ready") != "true" || name.contains("kube-vip"))
             && status.text_at("state.terminated.exitCode") != "0"
     };
-    let status = ["initContainerStatuses", "containerStatuses"]
-        .iter()
-        .flat_map(|key| pod.items_at(&format!("status.{key}")))
-        .find(fails)?;
+    let status = container_statuses(pod).find(fails)?;
     let previous = status.at("state.waiting").is_some();
     (!previous || status.at("lastState.terminated").is_some()).then(|| LogSource {
         namespace: pod.text_at("metadata.namespace").to_owned(),
@@ -194,52 +197,4 @@ fn failing_container(pod: &Value) -> Option<LogSource> {
         container: status.text_at("name").to_owned(),
         previous,
     })
-}
-
-/// Cuts pasted output into its parts, by how their lines begin.
-fn parts(text: &str) -> Vec<(Part, Range<usize>)> {
-    let mut parts: Vec<(Part, Range<usize>)> = Vec::new();
-    let (mut at, mut has_version) = (0, false);
-    for line in text.split_inclusive('\n') {
-        let current = parts.last().map_or(Part::Log, |(part, _)| *part);
-        let key = line
-            .split_once(':')
-            .filter(|(_, rest)| rest.is_empty() || rest.starts_with([' ', '\n']))
-            .map_or("", |(key, _)| key);
-        let is_key = |first: fn(char) -> bool| {
-            key.starts_with(first) && key.chars().all(|c| c.is_alphanumeric() || " -".contains(c))
-        };
-        let is_inner = line.starts_with([' ', '\t', '\n', '#']);
-        let is_json_object = line.starts_with("{\"apiVersion\"") || line.starts_with("{\"kind\"");
-        let (part, begins) = match current {
-            Part::Json
-                if !text[..at].ends_with("\n}\n")
-                    && !is_json_object
-                    && (is_inner || line.starts_with('}')) =>
-            {
-                (Part::Json, false)
-            }
-            _ if line.trim_end() == "{" || is_json_object => (Part::Json, true),
-            _ if line.starts_with("Name:  ") => (Part::Description, true),
-            Part::Yaml if key == "apiVersion" => (Part::Yaml, has_version),
-            Part::Yaml if line.starts_with("---") => (Part::Log, true),
-            Part::Yaml
-                if is_inner
-                    || line.starts_with("- ")
-                    || (is_key(char::is_lowercase) && !key.contains(' ') && key != "error") =>
-            {
-                (Part::Yaml, false)
-            }
-            _ if matches!(key, "apiVersion" | "kind" | "items" | "metadata") => (Part::Yaml, true),
-            Part::Description if is_inner || is_key(char::is_uppercase) => (Part::Description, false),
-            _ => (Part::Log, current != Part::Log),
-        };
-        has_version = key == "apiVersion" || (has_version && !begins);
-        match parts.last_mut().filter(|_| !begins) {
-            Some((_, range)) => range.end += line.len(),
-            None => parts.push((part, at..at + line.len())),
-        }
-        at += line.len();
-    }
-    parts
 }

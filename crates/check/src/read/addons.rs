@@ -1,8 +1,10 @@
 //! Puts what is installed in a cluster into its plan: CNIs, VIPs, the cloud controller and clients.
 
+use std::collections::HashSet;
+
 use super::helm_controller::{self, Delivery};
-use super::{Draft, Release, cni, kube_vip, of_kind, release, workload};
-use crate::finding::{Finding, Kind, Severity};
+use super::{Draft, Release, balancer, cni, components, kube_vip, of_kind, release, workload};
+use crate::limits;
 use crate::net::Endpoint;
 use crate::plan::{App, Cloud, Install, Plan, Runs, Vip};
 use crate::setting::Setting;
@@ -17,6 +19,9 @@ pub fn apply(world: &World, draft: Draft, found_releases: &[Release], found_obje
     let is_configured =
         of_kind(&objects, "HelmChartConfig").any(|c| c.text_at("metadata.name").contains("cilium"));
     for found in found_releases.iter().filter(|release| helm_controller::is_applied(world, release)) {
+        if releases.len() > limits::ADD_ONS {
+            break;
+        }
         let is_bare = matches!(found.install, Install::ByHand);
         match releases.iter_mut().find(|own| own.app == found.app && is_bare) {
             // Values on their own, beside a platform that installs that very chart, are meant for it.
@@ -37,37 +42,35 @@ pub fn apply(world: &World, draft: Draft, found_releases: &[Release], found_obje
         rendered.into_iter().filter(|r| releases.iter().all(|known| known.app != r.app)).collect();
     releases.extend(unseen);
 
-    for mut release in releases {
+    releases.truncate(limits::ADD_ONS);
+    for release in &mut releases {
         release.values.extend(&release.overrides);
-        release.flaws.drain(..).for_each(|flaw| world.report(flaw));
-        add_release(world, &mut plan, &release, &objects);
+        release.facts.drain(..).for_each(|fact| world.observe(fact));
+        add_release(world, &mut plan, release, &objects);
+        components::add_release(&mut plan, release, &objects);
     }
-    for object in &objects {
-        plan.vips.extend(kube_vip::from_workload(world, object));
-        plan.clients.extend(client(world, object));
-    }
+    plan.vips.extend(
+        objects.iter().filter_map(|object| kube_vip::from_workload(world, object)).take(limits::ADD_ONS),
+    );
+    plan.clients.extend(objects.iter().filter_map(|object| client(world, object)));
     add_service_vips(&mut plan, &objects);
+    components::add_objects(&mut plan, &objects);
+    plan.objects = objects;
+    plan.balancer = balancer::read(&plan, &releases);
     plan
 }
 
 fn add_release(world: &World, plan: &mut Plan, release: &Release, objects: &[Value]) {
     match release.app {
         App::KubeVip => plan.vips.extend(kube_vip::from_release(world, release)),
-        App::BootlaceVip => {}
+        App::BootlaceVip | App::KubeVipProvider | App::MetalLb | App::Multus | App::Istio | App::IstioCni => {
+        }
         App::CloudController => {
             if let Some(cloud) = &mut plan.cloud {
                 *cloud = cloud_controller(world, release, cloud);
             }
         }
         _ => {
-            if let Install::GitOps(tool) = release.install {
-                let message = format!(
-                    "{} is managed by {tool}, so it is taken as already bootstrapped",
-                    release.app.name()
-                );
-                let note = Finding::new(Kind::Bootstrap, Severity::Note, message).label(&release.origin, "");
-                world.report(note.note(format!("{tool}'s own pods need a network: on a new cluster, install the chart once by other means")));
-            }
             plan.vips.extend(cni::bootlace_vip(world, release));
             let cni = cni::read(world, plan, release, objects);
             plan.cnis.push(cni);
@@ -122,6 +125,10 @@ fn client(world: &World, kubeconfig: &Value) -> Option<Setting<Endpoint>> {
 
 /// A LoadBalancer Service that asks for an address holds it only once pods and Services work.
 fn add_service_vips(plan: &mut Plan, objects: &[Value]) {
+    // Only one that something dials can be part of a loop.
+    let dialled = plan.cnis.iter().map(|cni| &cni.api_host).chain(plan.nodes.iter().map(|node| &node.joins));
+    let mut dialled: HashSet<String> =
+        dialled.filter_map(|endpoint| Some(endpoint.get()?.host.clone())).collect();
     for service in
         of_kind(objects, "Service").filter(|service| service.text_at("spec.type") == "LoadBalancer")
     {
@@ -131,7 +138,7 @@ fn add_service_vips(plan: &mut Plan, objects: &[Value]) {
             .map(|a| &a.value);
         for value in asked.chain(service.at("spec.loadBalancerIP")) {
             let Some(address) = value.text().and_then(Endpoint::parse) else { continue };
-            if plan.node_at(&address).is_none() {
+            if dialled.remove(&address.host) && plan.node_at(&address).is_none() {
                 let address = Setting::known("loadBalancerIP", address, &value.origin);
                 plan.vips.push(Vip::new("the load balancer", address, Runs::AsService));
             }

@@ -1,7 +1,7 @@
 //! What Cilium's values mean at the version in use. Whether that version accepts them is for the rules.
 
 use super::{Release, workload};
-use crate::finding::{Finding, Kind};
+use crate::fact::NoConfig;
 use crate::net::Endpoint;
 use crate::plan::{Cni, Plan, Routing};
 use crate::setting::{Layers, Lookup, Setting, State};
@@ -9,9 +9,6 @@ use crate::taint::{self, Placement, Tolerations};
 use crate::value::Value;
 use crate::version::{Product, Version, Versions, v};
 use crate::world::World;
-
-/// Where the agent must write its CNI config: the host's folder, as mounted in its container.
-pub const CONFIG_PATH: &str = "/host/etc/cni/net.d/05-cilium.conflist";
 
 pub fn read(world: &World, plan: &Plan, release: &Release, mut cni: Cni) -> Cni {
     let versions = match release.versions {
@@ -102,7 +99,10 @@ fn defaults(version: Version, rke2_edition: bool) -> Layers {
         ],
     );
     if rke2_edition {
-        values.supply("RKE2's Cilium chart", &[("ipam.mode", "kubernetes"), ("cni.chainingMode", "portmap")]);
+        values.supply(
+            "RKE2's Cilium chart",
+            &[("ipam.mode", "kubernetes"), ("cni.chainingMode", "portmap"), ("hubble.enabled", "false")],
+        );
     }
     if rke2_edition && version >= v(1, 18, 2) {
         values.supply("RKE2's Cilium chart", &[("cni.exclusive", "false")]);
@@ -223,36 +223,16 @@ fn operator_tolerations(version: Version, release: &Release) -> Tolerations {
 }
 
 /// From 1.14 the agent writes the CNI config itself, and only when it is told where.
-fn no_config(world: &World, values: &Layers, version: Version, release: &Release) -> Option<Finding> {
+fn no_config(world: &World, values: &Layers, version: Version, release: &Release) -> Option<NoConfig> {
     let custom: Setting<bool> = world.read(values, "cni.customConf");
     let install: Setting<bool> = world.read(values, "cni.install");
     let target: Setting<String> = world.read(values, "write-cni-conf-when-ready");
-    let message = "Cilium writes no CNI config, so nodes stay NotReady while its pods look healthy";
-    let unless = "that is right only if something else puts a config in /etc/cni/net.d on every node";
-    let finding = if install.is_false() {
-        let finding = Finding::warning(Kind::CniConfigMissing, message)
-            .at(&install, "neither the plugin nor its config is installed");
-        finding.note(unless).suggest(format!("set `{}` to true", install.name), [install.set(true)])
+    let is_missed = target.is_unset() || target.get().is_some_and(|path| !path.starts_with("/host/"));
+    if install.is_false() {
+        Some(NoConfig::NotInstalled(install))
     } else if custom.is_true() && values.lookup("cni.configMap").is_unset() && target.is_unset() {
-        let finding =
-            Finding::warning(Kind::CniConfigMissing, message).at(&custom, "leaves the config to you");
-        let help = format!("set `{}` to false, or give the config in `cni.configMap`", custom.name);
-        finding.note(unless).suggest(help, [custom.set(false)])
-    } else if release.rendered && version >= v(1, 14, 0) && !target.is_unknown() {
-        let label = match target.get() {
-            Some(path) if path.starts_with("/host/") => return None,
-            Some(_) => "a path inside the container; the host's folder is mounted under /host",
-            None => "from 1.14 the agent writes its config only when told where",
-        };
-        let help = format!(
-            "set `write-cni-conf-when-ready: {CONFIG_PATH}` in the `cilium-config` ConfigMap, and restart the agents"
-        );
-        Finding::error(Kind::CniConfigMissing, message)
-            .at(&target, label)
-            .label(&release.origin, "")
-            .help(help)
+        Some(NoConfig::LeftToUser(custom))
     } else {
-        return None;
-    };
-    Some(finding)
+        (release.rendered && version >= v(1, 14, 0) && is_missed).then_some(NoConfig::NoTarget(target))
+    }
 }

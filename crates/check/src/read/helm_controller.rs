@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::release::{self, Release};
-use crate::finding::{Finding, Kind, quoted};
+use crate::fact::Fact;
+use crate::finding::quoted;
 use crate::plan::{App, Install, LostValues};
 use crate::setting::{Lookup, Setting};
 use crate::value::{Origin, Value};
@@ -41,8 +42,12 @@ fn never_applied(origin: &Origin, is_deployed: bool) -> Option<(String, String)>
 pub fn is_applied(world: &World, release: &Release) -> bool {
     let is_chart = matches!(release.install, Install::Job { .. });
     let Some((why, help)) = never_applied(&release.origin, false).filter(|_| is_chart) else { return true };
-    let message = format!("the HelmChart for {} is never created", release.app.name());
-    world.report(Finding::warning(Kind::IgnoredSetting, message).label(&release.origin, why).help(help));
+    world.observe(Fact::ChartNeverCreated {
+        chart: release.app.name(),
+        origin: release.origin.clone(),
+        why,
+        help,
+    });
     false
 }
 
@@ -88,8 +93,13 @@ pub fn configure(world: &World, releases: &mut [Release], config: &Value, delive
     } else {
         return release::add_chart_values(release, config);
     };
-    let message = format!("these values never reach {}", release.app.name());
-    world.report(Finding::warning(Kind::IgnoredSetting, message).label(&origin, &why).fix(&help, edits));
+    world.observe(Fact::ValuesLost {
+        chart: release.app.name(),
+        origin: origin.clone(),
+        why: why.clone(),
+        help: help.clone(),
+        edits,
+    });
     let certain = exact.is_none() || !matches!(delivery, Delivery::Unlisted(_));
     release.lost_values = Some(LostValues { origin, why, help, certain });
 }

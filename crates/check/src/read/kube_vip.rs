@@ -26,11 +26,17 @@ pub fn from_workload(world: &World, object: &Value) -> Option<Vip> {
         App::KubeVip => {
             let variables = container.items_at("env").iter().filter_map(|variable| {
                 let name = variable.at("name")?.text()?;
-                Some((name, workload::env(container.get("env"), name).get()?.clone()))
+                Some((name, workload::variable(variable).get()?.clone()))
             });
-            let settings = Layers::of(Value::map(variables, &container.origin));
+            let mut settings = Layers::of(Value::map(variables, &container.origin));
+            if container.at("envFrom").is_some() {
+                settings = settings.incomplete(&container.origin_at("envFrom"));
+            }
             let runs = if is_static { Runs::OnHost } else { Runs::Pod(placement(world, spec, &[])) };
-            Some(read(world, settings, runs, spec, container, &container.origin_at("image")))
+            Some(Vip {
+                versions: workload::versions(container),
+                ..read(world, settings, runs, spec, container, &container.origin_at("image"))
+            })
         }
         _ => None,
     }
@@ -38,9 +44,24 @@ pub fn from_workload(world: &World, object: &Value) -> Option<Vip> {
 
 /// kube-vip's own chart, whose values hold the parts of a pod spec side by side.
 pub fn from_release(world: &World, release: &Release) -> Option<Vip> {
-    let mut settings = Layers::default();
+    let mut settings = match release.rendered {
+        true => Layers::default(),
+        false => Layers::defaults("kube-vip's chart", &[("vip_arp", "true"), ("svc_enable", "true")]),
+    };
     release.values.trees().filter_map(|tree| tree.at("env")).for_each(|env| settings.push(env.clone()));
     settings.pass("address", release.values.lookup("config.address"));
+    if matches!(release.install, Install::Bundled) {
+        // `kube-vip manifest pod` writes the mounts and the alias that lead to the node's own API server.
+        let vip = read(
+            world,
+            settings,
+            Runs::OnHost,
+            &Value::unknown("it is generated", &release.origin),
+            &Value::list([], &release.origin),
+            &release.origin,
+        );
+        return Some(vip);
+    }
     let keys = ["volumes", "volumeMounts", "hostAliases", "tolerations"];
     let spec = Value::map(
         keys.iter().filter_map(|key| Some((*key, release.values.lookup(key).get()?.clone()))),

@@ -5,12 +5,17 @@ use std::net::IpAddr;
 use super::{Draft, addons, of_kind};
 use crate::plan::{Node, Plan, Role};
 use crate::platform::Platform;
+use crate::refusals::Subject;
+use crate::setting::Layers;
 use crate::setting::{Lookup, Setting};
 use crate::taint::{self, Taint};
 use crate::value::{Origin, Value};
-use crate::version::Versions;
+use crate::version::{Product, Versions};
 use crate::world::World;
 use crate::{net, read::workload};
+
+/// The kind of the object that stands for the flags of a `kubeadm init --config`.
+pub const INIT_FLAGS: &str = "KubeadmInitFlags";
 
 /// A flag in `extraArgs`, which is a map up to v1beta3 and a list from v1beta4.
 fn extra_argument(document: &Value, path: &str, name: &str) -> Setting<Value> {
@@ -33,6 +38,7 @@ pub fn read_cluster(world: &World, plan: &mut Plan, config: &Value) {
         world.parse(&controller("node-cidr-mask-size-ipv4").or_else(|| controller("node-cidr-mask-size")));
     plan.node_prefix = prefix.or(24, "Kubernetes");
     plan.pods = plan.pods.clone().or_else(|| world.parse(&controller("cluster-cidr")));
+    plan.add_ranges(controller("node-cidr-mask-size-ipv6").or_else(|| controller("node-cidr-mask-size")));
 }
 
 pub fn draft(world: &World, config: &Value, objects: &[Value]) -> Draft {
@@ -40,9 +46,10 @@ pub fn draft(world: &World, config: &Value, objects: &[Value]) -> Draft {
     read_cluster(world, &mut plan, config);
     let init = of_kind(objects, "InitConfiguration").next().unwrap_or(config);
 
-    let skips = init.items_at("skipPhases").iter();
-    let skipped =
-        skips.clone().find(|phase| matches!(phase.text(), Some("addon/kube-proxy" | "addon" | "addon/all")));
+    let skipped = of_kind(objects, INIT_FLAGS)
+        .chain([init])
+        .flat_map(|document| document.items_at("skipPhases"))
+        .find(|phase| matches!(phase.text(), Some("addon/kube-proxy" | "addon" | "addon/all")));
     plan.kube_proxy = match skipped {
         Some(phase) => Setting::known("skipPhases", false, &phase.origin),
         None if init.at("skipPhases").and_then(crate::setting::why_unknown).is_some() => {
@@ -50,6 +57,13 @@ pub fn draft(world: &World, config: &Value, objects: &[Value]) -> Draft {
         }
         None => world.read::<bool>(config, "proxy.disabled").map(|disabled| !disabled).or(true, "kubeadm"),
     };
+    plan.keep_kube_proxy = skipped.is_none().then(|| config.lookup("proxy.disabled").set(false));
+    plan.add(
+        Subject::Kubeadm,
+        judged(config, init, objects),
+        &plan.origin.clone(),
+        world.versions(Product::Kubernetes, plan.kubernetes),
+    );
     plan.without_cni = Some(Setting::known("kubeadm", "ships no CNI".into(), &plan.origin));
 
     let documents = [init].into_iter().chain(of_kind(objects, "JoinConfiguration"));
@@ -68,6 +82,30 @@ pub fn draft(world: &World, config: &Value, objects: &[Value]) -> Draft {
         plan.max_pods = world.read(kubelet, "maxPods").or_else(|| plan.max_pods.clone());
     }
     Draft::new(plan)
+}
+
+/// The ClusterConfiguration, with what the table of refusals needs from lists and from the other documents.
+fn judged(config: &Value, init: &Value, objects: &[Value]) -> Layers {
+    let mut values = Layers::of(config.clone());
+    let advertised = init.lookup("localAPIEndpoint.advertiseAddress");
+    if !matches!(advertised.get().and_then(Value::text), Some("0.0.0.0" | "::")) {
+        values.pass("advertiseAddress", advertised);
+    }
+    values.pass(
+        "node-cidr-mask-size",
+        extra_argument(config, "controllerManager.extraArgs", "node-cidr-mask-size"),
+    );
+    for arguments in ["apiServer", "controllerManager", "scheduler"]
+        .map(|part| config.lookup(&format!("{part}.extraArgs")))
+    {
+        if arguments.get().is_some_and(Value::is_map) {
+            values.pass("extra-args-as-map", arguments);
+        }
+    }
+    for join in of_kind(objects, "JoinConfiguration") {
+        values.pass("joining-server", join.lookup("controlPlane"));
+    }
+    values
 }
 
 fn node(world: &World, document: &Value, is_first: bool, plan: &Plan) -> Node {

@@ -2,30 +2,43 @@
 
 pub mod addons;
 pub mod ansible;
+mod balancer;
 pub mod cilium;
 mod cni;
+pub mod command;
+mod components;
 mod helm_controller;
+pub mod k0s;
+pub mod kind;
 pub mod kube_vip;
 pub mod kubeadm;
+pub mod kustomize;
+pub mod nearest;
 pub mod rancher;
 pub mod release;
+pub mod talos;
 pub mod terraform;
 pub mod workload;
 
 use std::rc::Rc;
 
 use crate::assume::Assumed;
-use crate::plan::{Network, Plan};
+use crate::plan::{Machine, Network, Plan};
 use crate::platform::Platform;
 use crate::setting::Setting;
 use crate::value::{Origin, Value};
+use crate::version::Versions;
 use crate::world::World;
 pub use release::Release;
 
 /// What brings the nodes up.
 #[derive(Clone)]
 pub enum Base {
-    Rancher(Platform, Vec<rancher::Machine>),
+    Rancher(Platform, Vec<Machine>, Versions),
+    Talos(Rc<talos::Cluster>),
+    /// A ClusterConfig.
+    K0s(Value),
+    Kind(Value),
     /// A ClusterConfiguration, or else an InitConfiguration.
     Kubeadm(Value),
     Ansible(Rc<ansible::Project>),
@@ -40,6 +53,8 @@ pub struct Cluster {
     pub name: String,
     pub base: Base,
     pub releases: Vec<Release>,
+    /// Installations of a CNI that one of `releases` takes over from, such as a bootstrap helmfile's.
+    pub first_boot: Vec<Release>,
     /// Kubernetes objects, kubeadm documents and kubeconfigs.
     pub objects: Vec<Value>,
 }
@@ -80,18 +95,42 @@ impl Draft {
 }
 
 impl Cluster {
+    /// The cluster as each of its first installations leaves it.
+    pub fn first_boots(&self) -> impl Iterator<Item = Cluster> {
+        self.first_boot.iter().take(crate::limits::VARIANTS).map(|first| {
+            let others = self.releases.iter().filter(|release| release.app != first.app);
+            let releases = others.chain([first]).cloned().collect();
+            Cluster {
+                name: self.name.clone(),
+                base: self.base.clone(),
+                releases,
+                first_boot: Vec::new(),
+                objects: self.objects.clone(),
+            }
+        })
+    }
+
     pub fn plan(&self, world: &World) -> Plan {
         let assumed =
             world.assumed().rev().find_map(|a| if let Assumed::Platform(p) = a { Some(*p) } else { None });
         let draft = match &self.base {
-            Base::Rancher(platform, machines) => {
+            Base::Talos(cluster) => talos::draft(world, cluster),
+            Base::K0s(config) => k0s::draft(world, config),
+            Base::Kind(config) => kind::draft(world, config),
+            Base::Rancher(platform, machines, installed) => {
                 let hinted = || {
                     assumed
                         .filter(|p| p.is_rancher())
                         .unwrap_or_else(|| rancher::platform_of_objects(&self.objects))
                 };
                 let platform = if *platform == Platform::Unknown { hinted() } else { *platform };
-                rancher::draft(world, platform, machines, rancher::planned_version(&self.objects))
+                let planned = rancher::planned_version(&self.objects);
+                rancher::draft(
+                    world,
+                    platform,
+                    machines,
+                    if planned == Versions::ANY { *installed } else { planned },
+                )
             }
             Base::Kubeadm(config) => kubeadm::draft(world, config, &self.objects),
             Base::Ansible(project) => project.draft(world),

@@ -3,13 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use crate::fact::{Fact, NoConfig};
 use crate::files::Files;
-use crate::finding::{Finding, Kind};
+use crate::limits;
 use crate::plan::{Advice, App, Install, LostValues};
 use crate::setting::{Layers, Lookup};
-use crate::source::{SyntaxError, file_name};
+use crate::source::{SyntaxError, file_name, is_yaml, lower_name};
 use crate::syntax::{embedded, yaml};
-use crate::value::{Origin, Value};
+use crate::value::{Data, GAP, Origin, Value};
 use crate::version::Versions;
 
 #[derive(Clone, Debug)]
@@ -28,9 +29,28 @@ pub struct Release {
     pub rendered: bool,
     pub lost_values: Option<LostValues>,
     pub replacement_advice: Option<Advice>,
-    pub no_config: Option<Finding>,
-    /// What was found wrong while reading it.
-    pub flaws: Vec<Finding>,
+    pub no_config: Option<NoConfig>,
+    /// What was observed while reading it.
+    pub facts: Vec<Fact>,
+    pub standing: Standing,
+    /// The kustomization that makes it differ from another release of the same object.
+    pub overlay: Option<Origin>,
+}
+
+/// Of two installations of one chart in one cluster, the earlier here is the one that lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    GitOps,
+    /// A helmfile, a kustomization, an umbrella chart or a HelmChart.
+    Declared,
+    /// Values in a file of their own.
+    Bare,
+    /// A command line or an Ansible task.
+    Command,
+    /// Values in a template or a variable, which something may hand to Helm.
+    Mentioned,
+    /// A command whose values are not known, or that only changes some.
+    Opaque,
 }
 
 impl Release {
@@ -38,6 +58,12 @@ impl Release {
         Self {
             app,
             origin: origin.clone(),
+            standing: if matches!(install, Install::GitOps(_)) {
+                Standing::GitOps
+            } else {
+                Standing::Declared
+            },
+            overlay: None,
             install,
             versions: Versions::ANY,
             values: Layers::default(),
@@ -48,7 +74,7 @@ impl Release {
             lost_values: None,
             replacement_advice: None,
             no_config: None,
-            flaws: Vec::new(),
+            facts: Vec::new(),
         }
     }
 
@@ -62,9 +88,7 @@ impl Release {
     }
 
     fn reject(&mut self, error: &SyntaxError, values: &Origin) {
-        let message = format!("the values for {} are not valid YAML: {}", self.app.name(), error.cause);
-        let flaw = Finding::syntax(Kind::InvalidValue, message, error);
-        self.flaws.push(flaw.help("Helm cannot install the chart until they parse"));
+        self.facts.push(Fact::ValuesUnparsable { chart: self.app.name(), error: error.clone() });
         self.values.push(Value::unknown("the values do not parse", values));
     }
 
@@ -75,11 +99,41 @@ impl Release {
         }
     }
 
-    fn add_unknown(&mut self, why: &str, at: &Value) {
+    /// Adds the argument of one `--set`: assignments between commas.
+    pub fn add_assignments(&mut self, argument: &Value) {
+        let mut depth = 0;
+        let is_between = |c: char| {
+            depth += i32::from("{[".contains(c)) - i32::from("}]".contains(c));
+            c == ',' && depth == 0
+        };
+        let mut trees = Vec::new();
+        for pair in argument.text().unwrap_or(GAP).split(is_between).take(limits::PATCHES) {
+            match pair.split_once('=') {
+                Some((path, text)) if !path.contains(GAP) => {
+                    let text = text
+                        .strip_prefix('[')
+                        .and_then(|list| list.strip_suffix(']'))
+                        .map_or(text.to_owned(), |list| format!("{{{}}}", list.replace('"', "")));
+                    trees.push(from_set(
+                        path,
+                        &Value::new(
+                            if text == "null" { Data::Null } else { Data::Text(text.into()) },
+                            &argument.origin,
+                        ),
+                    ));
+                }
+                _ if pair.contains(GAP) => self.values = self.values.incomplete(&argument.origin),
+                _ => {}
+            }
+        }
+        trees.into_iter().for_each(|tree| self.values.push(tree));
+    }
+
+    pub fn add_unknown(&mut self, why: &str, at: &Value) {
         self.values.push(Value::unknown(why, &at.origin));
     }
 
-    fn add_file(&mut self, files: &Files, path: &Path, reference: &Value) {
+    pub fn add_file(&mut self, files: &Files, path: &Path, reference: &Value) {
         match files.claim(path).map(|file| yaml::parse(&file)) {
             Some(Ok(documents)) => documents.into_iter().for_each(|tree| self.values.push(tree)),
             Some(Err(error)) if !error.span.source.text.contains("{{") => {
@@ -92,8 +146,9 @@ impl Release {
 }
 
 /// One `--set`, where `{a,b}` is a list. An index is dropped: one item stands for the list.
-fn from_set(path: &str, value: &Value) -> Value {
+pub fn from_set(path: &str, value: &Value) -> Value {
     let items = value.text().and_then(|text| text.strip_prefix('{')?.strip_suffix('}'));
+    let path = &*path.replace("\\.", "_");
     match (path.split_once('['), items) {
         (Some((list, index)), _) if index.contains('.') => {
             Value::unknown("it is built up by separate parameters", &value.origin).nested(list)
@@ -104,7 +159,8 @@ fn from_set(path: &str, value: &Value) -> Value {
     }
 }
 
-fn start(chart: &Value, install: Install, version: &str) -> Option<Release> {
+/// A release without values, if the chart is one that matters.
+pub fn start(chart: &Value, install: Install, version: &str) -> Option<Release> {
     let name = chart.text()?;
     // A packaged chart carries its version in its name.
     let packaged = name.strip_suffix(".tgz").and_then(|name| name.rsplit_once('-'));
@@ -154,28 +210,46 @@ pub fn add_chart_values(release: &mut Release, object: &Value) {
 /// Finds the object of a kind and name that is nearest to the one that refers to it.
 pub type Neighbours<'a> = &'a dyn Fn(&Value, &str, &str) -> Option<Value>;
 
-pub fn from_flux(object: &Value, files: &Files, nearest: Neighbours) -> Option<Release> {
-    let install = Install::GitOps("Flux");
-    let mut release = match object.at("spec.chartRef.name") {
+/// The chart of a HelmRelease. Multus and Istio's plugin come in charts whose names do not tell.
+fn flux_chart(object: &Value, nearest: Neighbours) -> Option<Release> {
+    let install = || Install::GitOps("Flux");
+    let by_chart = || match object.at("spec.chartRef.name") {
         None => {
-            start(object.at("spec.chart.spec.chart")?, install, object.text_at("spec.chart.spec.version"))?
+            start(object.at("spec.chart.spec.chart")?, install(), object.text_at("spec.chart.spec.version"))
         }
         Some(name) => match nearest(object, "OCIRepository", name.text()?) {
             Some(repository) => {
                 let version = repository.at("spec.ref.tag").or(repository.at("spec.ref.semver"));
-                let release =
-                    start(repository.at("spec.url")?, install, version.and_then(Value::text).unwrap_or(""))?;
-                Release { origin: name.origin.clone(), ..release }
+                let release = start(
+                    repository.at("spec.url")?,
+                    install(),
+                    version.and_then(Value::text).unwrap_or(""),
+                )?;
+                Some(Release { origin: name.origin.clone(), ..release })
             }
-            None => start(name, install, "")?,
+            None => start(name, install(), ""),
         },
     };
+    by_chart().or_else(|| {
+        start(object.at("metadata.name")?, install(), "")
+            .filter(|named| matches!(named.app, App::Multus | App::IstioCni))
+    })
+}
+
+pub fn from_flux(object: &Value, files: &Files, nearest: Neighbours) -> Option<Release> {
+    let mut release = flux_chart(object, nearest)?;
     for reference in object.items_at("spec.valuesFrom") {
         let key = reference.at("valuesKey").and_then(Value::text).unwrap_or("values.yaml");
         let name = reference.text_at("name");
         let config_map =
             (reference.text_at("kind") == "ConfigMap").then(|| nearest(object, "ConfigMap", name)).flatten();
         let data = config_map.as_ref().and_then(|map| map.get("data")?.get(key).cloned());
+        // A generator's file is judged here, and not as values of its own.
+        if let Some(file) =
+            data.as_ref().and_then(|data| data.origin.span()).filter(|at| **at == at.source.whole())
+        {
+            files.claim(&file.source.path);
+        }
         match (reference.at("targetPath").and_then(Value::text), data) {
             (Some(path), data) => {
                 let unknown = || {
@@ -185,26 +259,12 @@ pub fn from_flux(object: &Value, files: &Files, nearest: Neighbours) -> Option<R
             }
             (None, Some(text)) => release.add_values(Some(&text)),
             (None, None) => {
-                match nearest(object, "Generated", name).and_then(|made| generated_file(&made, key)) {
-                    Some(path) => release.add_file(files, &path, reference),
-                    None => release
-                        .add_unknown("it may be set in an object that is not among the files", reference),
-                }
+                release.add_unknown("it may be set in an object that is not among the files", reference)
             }
         }
     }
     release.add_values(object.at("spec.values"));
     Some(release)
-}
-
-/// The file behind one key of a kustomization's `configMapGenerator` entry.
-fn generated_file(generator: &Value, key: &str) -> Option<PathBuf> {
-    let mut files = generator.items_at("files").iter().filter_map(Value::text);
-    let path = files.find_map(|file| {
-        let (name, path) = file.split_once('=').unwrap_or((file_name(Path::new(file)), file));
-        (name == key).then_some(path)
-    })?;
-    Some(generator.origin.span()?.source.dir().join(path))
 }
 
 pub fn from_argo(object: &Value, files: &Files) -> Option<Release> {
@@ -259,20 +319,18 @@ pub fn from_chart(chart: &Value, files: &Files) -> Result<Vec<Release>, SyntaxEr
     let mut charts: Vec<(Release, Option<&Value>)> =
         dependencies.filter_map(|d| Some((begin(d)?, Some(d)))).collect();
     if charts.is_empty() {
-        charts.extend(begin(chart).map(|release| (release, None)));
+        // An Ansible role or a chart of extras may be named for what it belongs to.
+        let is_the_chart = files.paths.contains(&dir.join("values.yaml"));
+        charts.extend(begin(chart).filter(|_| is_the_chart).map(|release| (release, None)));
     }
     if charts.is_empty() {
         return Ok(Vec::new());
     }
     let (mut base, mut overlays) = (Vec::new(), Vec::new());
-    let is_values = |path: &&PathBuf| {
-        let name = file_name(path);
-        path.parent() == Some(dir)
-            && name.contains("values")
-            && (name.ends_with(".yaml") || name.ends_with(".yml"))
-    };
+    let is_values =
+        |path: &&PathBuf| path.parent() == Some(dir) && lower_name(path).contains("values") && is_yaml(path);
     for file in files.below(dir).filter(is_values).filter_map(|path| files.claim(path)) {
-        if file.file_name().starts_with("values.y") { &mut base } else { &mut overlays }
+        if lower_name(&file.path).starts_with("values.y") { &mut base } else { &mut overlays }
             .extend(yaml::parse(&file)?);
     }
     if vendored {
@@ -304,11 +362,13 @@ pub fn from_chart(chart: &Value, files: &Files) -> Result<Vec<Release>, SyntaxEr
             let (origin, help) =
                 (Origin::Written(slot.key.clone()), format!("move Cilium's values under `{key}:`"));
             let why = format!("a dependency gets only what is under `{key}`");
-            release.flaws.push(
-                Finding::warning(Kind::IgnoredSetting, "these values never reach Cilium")
-                    .label(&origin, &why)
-                    .help(&help),
-            );
+            release.facts.push(Fact::ValuesLost {
+                chart: "Cilium",
+                origin: origin.clone(),
+                why: why.clone(),
+                help: help.clone(),
+                edits: Vec::new(),
+            });
             release.lost_values = Some(LostValues { origin, why, help, certain: true });
         }
         releases.push(release);
@@ -334,6 +394,10 @@ pub const TELLING_VALUES: [&str; 14] = [
     "hubble",
 ];
 
+pub fn has_telling_values(tree: &Value) -> bool {
+    tree.is_map() && TELLING_VALUES.iter().any(|path| tree.at(path).is_some())
+}
+
 /// Values in a file of their own. They are Cilium's unless the path names Bootlace.
 pub fn from_bare_values(tree: &Value) -> Option<Release> {
     let source = &tree.origin.span()?.source;
@@ -343,8 +407,8 @@ pub fn from_bare_values(tree: &Value) -> Option<Release> {
             .into_iter()
             .find(|(name, _)| part.contains(name))
     });
-    let is_telling = TELLING_VALUES.iter().any(|path| tree.at(path).is_some())
-        || matches!(tree.text_at("tunnel"), "disabled" | "vxlan" | "geneve");
+    let is_telling =
+        has_telling_values(tree) || matches!(tree.text_at("tunnel"), "disabled" | "vxlan" | "geneve");
     let is_named_values = named.is_some()
         && (near[0].contains("values") || near[0].starts_with("bootlace"))
         && !near[0].ends_with(".json");
@@ -352,6 +416,7 @@ pub fn from_bare_values(tree: &Value) -> Option<Release> {
     let origin = first.slot.as_ref().map_or(tree.origin.clone(), |slot| Origin::Written(slot.key.clone()));
     let mut release = Release::new(named.map_or(App::Cilium, |(_, app)| app), &origin, Install::ByHand);
     release.versions = Versions::of_tag(tree.text_at("image.tag"));
+    release.standing = Standing::Bare;
     release.values.push(tree.clone());
     Some(release)
 }

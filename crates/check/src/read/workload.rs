@@ -8,7 +8,7 @@ use crate::value::Value;
 use crate::version::Versions;
 
 /// Keys of the `cilium-config` ConfigMap, and the values that they come from.
-pub const CILIUM_CONFIG: [(&str, &str); 21] = [
+pub const CILIUM_CONFIG: &[(&str, &str)] = &[
     ("kube-proxy-replacement", "kubeProxyReplacement"),
     ("k8s-api-server-urls", "k8s.apiServerURLs"),
     ("tunnel", "tunnel"),
@@ -30,6 +30,38 @@ pub const CILIUM_CONFIG: [(&str, &str); 21] = [
     ("cni-chaining-mode", "cni.chainingMode"),
     ("cni-exclusive", "cni.exclusive"),
     ("custom-cni-conf", "cni.customConf"),
+    ("enable-ipv6", "ipv6.enabled"),
+    ("ipv6-native-routing-cidr", "ipv6NativeRoutingCIDR"),
+    ("enable-ipv6-masquerade", "enableIPv6Masquerade"),
+    ("cluster-pool-ipv6-cidr", "ipam.operator.clusterPoolIPv6PodCIDRList"),
+    ("cluster-pool-ipv6-mask-size", "ipam.operator.clusterPoolIPv6MaskSize"),
+    ("mtu", "MTU"),
+    ("enable-bpf-masquerade", "bpf.masquerade"),
+    ("enable-host-legacy-routing", "bpf.hostLegacyRouting"),
+    ("enable-node-port", "nodePort.enabled"),
+    ("bpf-lb-algorithm", "loadBalancer.algorithm"),
+    ("bpf-lb-acceleration", "loadBalancer.acceleration"),
+    ("bpf-lb-sock-hostns-only", "socketLB.hostNamespaceOnly"),
+    ("bpf-lb-external-clusterip", "bpf.lbExternalClusterIP"),
+    ("enable-l2-announcements", "l2announcements.enabled"),
+    ("enable-l2-pod-announcements", "l2podAnnouncements.enabled"),
+    ("enable-policy", "policyEnforcementMode"),
+    ("policy-audit-mode", "policyAuditMode"),
+    ("enable-k8s-networkpolicy", "k8sNetworkPolicy.enabled"),
+    ("enable-host-firewall", "hostFirewall.enabled"),
+    ("enable-gateway-api", "gatewayAPI.enabled"),
+    ("enable-ingress-controller", "ingressController.enabled"),
+    ("enable-egress-gateway", "egressGateway.enabled"),
+    ("enable-ipv4-egress-gateway", "egressGateway.enabled"),
+    ("enable-local-redirect-policy", "localRedirectPolicy"),
+    ("enable-bandwidth-manager", "bandwidthManager.enabled"),
+    ("enable-bbr", "bandwidthManager.bbr"),
+    ("encrypt-node", "encryption.nodeEncryption"),
+    ("enable-hubble", "hubble.enabled"),
+    ("hubble-event-buffer-capacity", "hubble.eventBufferCapacity"),
+    ("kube-proxy-replacement-healthz-bind-address", "kubeProxyReplacementHealthzBindAddr"),
+    ("install-no-conntrack-iptables-rules", "installNoConntrackIptablesRules"),
+    ("devices", "devices"),
 ];
 
 /// The pod spec of a Pod, DaemonSet or Deployment.
@@ -56,22 +88,42 @@ pub fn app(object: &Value) -> Option<App> {
     let is_helper = ["envoy", "init", "preflight", "pre-flight"]
         .iter()
         .any(|w| object.text_at("metadata.name").contains(w));
-    by_name.or_else(|| App::named(image).filter(|_| !is_helper))
+    let is_speaker = image.contains("metallb") && image.contains("speaker");
+    by_name.or(is_speaker.then_some(App::MetalLb)).or_else(|| App::named(image).filter(|_| !is_helper))
 }
 
 /// A variable in a list of `name` and `value`.
 pub fn env(list: Option<&Value>, name: &str) -> Setting<Value> {
     let Some(list) = list else { return Setting::unset(name) };
     let setting = match list.items().iter().rfind(|variable| variable.text_at("name") == name) {
-        Some(variable) if variable.at("valueFrom").is_some() => {
-            let unknown = Value::unknown("it is taken from another object", &variable.origin);
-            Setting::known(name, unknown, &variable.origin)
-        }
-        Some(variable) => variable.lookup("value"),
+        Some(found) => variable(found),
         None if list.why_unknown().is_some() => Setting::known(name, list.clone(), &list.origin),
         None => return Setting::unset(name),
     };
     Setting { name: name.into(), ..setting }
+}
+
+/// The value of one entry of such a list.
+pub fn variable(entry: &Value) -> Setting<Value> {
+    match entry.at("valueFrom") {
+        Some(_) => Setting::known(
+            "value",
+            Value::unknown("it is taken from another object", &entry.origin),
+            &entry.origin,
+        ),
+        None => entry.lookup("value"),
+    }
+}
+
+/// What the tag of a container's image tells.
+pub fn versions(container: &Value) -> Versions {
+    let tag = container.text_at("image").split('@').next().and_then(|image| image.rsplit_once(':'));
+    Versions::of_tag(tag.map_or("", |(_, tag)| tag))
+}
+
+/// Whether a ConfigMap is the one that MetalLB read before 0.13.
+pub fn is_metallb_config(object: &Value) -> bool {
+    object.text_at("data.config").contains("address-pools:")
 }
 
 /// A flag on a container's command line.
@@ -94,8 +146,8 @@ pub fn releases(objects: &[Value]) -> Vec<Release> {
     let mut releases: Vec<Release> = Vec::new();
     for object in objects {
         let app = match (object.text_at("kind"), app(object)) {
-            ("DaemonSet", Some(app)) if app.is_cni() || app == App::CloudController => app,
-            ("Deployment", Some(app @ (App::CloudController | App::Calico))) => app,
+            ("DaemonSet", Some(app)) if !matches!(app, App::KubeVip | App::BootlaceVip) => app,
+            ("Deployment", Some(app @ (App::CloudController | App::Calico | App::Istio))) => app,
             ("Installation", _) if object.text_at("apiVersion").contains("tigera") => App::Calico,
             ("ConfigMap", _) if object.text_at("metadata.name") == "cilium-config" => App::Cilium,
             _ => continue,
@@ -106,6 +158,19 @@ pub fn releases(objects: &[Value]) -> Vec<Release> {
             _ if releases.iter().any(|known| known.app == app) => continue,
             App::Cilium => read_cilium(&mut release, objects),
             App::Bootlace => release.values.pass("ipam.pool", bootlace_pool(object, objects)),
+            App::MetalLb => {
+                let speaker = main_container(object).unwrap_or(object);
+                release.versions = versions(speaker);
+                release.values.pass("loadBalancerClass", argument(speaker, "lb-class"));
+                let ignores = speaker
+                    .items_at("args")
+                    .iter()
+                    .find(|word| word.text().is_some_and(|word| word.contains("ignore-exclude-lb")));
+                release.values.push(
+                    Value::map(ignores.map(|word| ("ignoreExcludeLB", word.clone())), &object.origin)
+                        .nested("speaker"),
+                );
+            }
             App::Calico => {
                 release.values.push(Value::unknown("Calico's manifests are not read", &object.origin))
             }
@@ -140,6 +205,23 @@ pub fn pass_cilium_config(values: &mut Layers, data: &Value) {
     for (key, path) in CILIUM_CONFIG {
         values.pass(path, data.lookup(key));
     }
+    for (key, kind) in [("enable-ipsec", "ipsec"), ("enable-wireguard", "wireguard")] {
+        let switch = data.lookup(key);
+        if switch.get().and_then(Value::flag) == Some(true) {
+            values.pass("encryption.type", switch.translate(|_| Some(kind.into())));
+            values.pass("encryption.enabled", switch);
+        }
+    }
+    let metrics = data.lookup("hubble-metrics");
+    values.pass(
+        "hubble.metrics.enabled",
+        metrics.derive(|list| {
+            Some(Value::list(
+                list.text()?.split_whitespace().map(|item| Value::string(item, &list.origin)),
+                &list.origin,
+            ))
+        }),
+    );
     for entry in data.entries() {
         values.mention(Setting::known(&entry.key, entry.value.clone(), &entry.value.origin));
     }
@@ -160,8 +242,7 @@ fn read_cilium(release: &mut Release, objects: &[Value]) {
     let target =
         argument(container, "write-cni-conf-when-ready").or_else(|| data.lookup("write-cni-conf-when-ready"));
     release.values.pass("write-cni-conf-when-ready", target);
-    let tag = container.text_at("image").split('@').next().and_then(|image| image.rsplit_once(':'));
-    release.versions = Versions::of_tag(tag.map_or("", |(_, tag)| tag));
+    release.versions = versions(container);
     if let Some(agent) = agent {
         release.origin = agent.origin_at("metadata.name");
     }

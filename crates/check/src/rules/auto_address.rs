@@ -2,6 +2,7 @@
 
 use crate::finding::{Finding, Kind};
 use crate::plan::{App, Install, Plan};
+use crate::platform::Platform;
 use crate::setting::Lookup;
 use crate::version::v;
 use crate::world::World;
@@ -19,7 +20,7 @@ pub fn check(world: &World, plan: &Plan) {
             () if matches!(cni.install, Install::GitOps("Argo CD")) => {
                 "Argo CD renders charts without access to the cluster".to_owned()
             }
-            () if plan.platform.is_rancher() && !has_own_source => {
+            () if (plan.platform.is_rancher() || plan.platform == Platform::Talos) && !has_own_source => {
                 format!("{} publishes no `cluster-info` ConfigMap", plan.platform.name())
             }
             () => continue,

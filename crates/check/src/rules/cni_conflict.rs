@@ -1,12 +1,11 @@
 //! `cni-conflict`: two CNIs are installed, and neither is chained to the other.
 
 use crate::finding::{Finding, Kind, Severity};
-use crate::plan::{App, Cni, Install, Plan};
+use crate::plan::{Cni, Install, Plan};
 use crate::platform::Platform;
 use crate::world::World;
 
 pub fn check(world: &World, plan: &Plan) {
-    multus(world, plan);
     let is_certain = |cni: &Cni| matches!(cni.install, Install::Bundled | Install::Job { .. });
     let mut rivals = plan.cnis.iter().filter(|cni| !cni.chained);
     let Some(first) = rivals.next() else { return };
@@ -36,26 +35,11 @@ pub fn check(world: &World, plan: &Plan) {
             Platform::K3s if is_bundled => {
                 "set `flannel-backend: none` and `disable-network-policy: true` on every server".to_owned()
             }
+            Platform::Talos if is_bundled => "set `cluster.network.cni.name` to `none`".to_owned(),
+            Platform::K0s if is_bundled => "set `spec.network.provider` to `custom`".to_owned(),
+            Platform::Kind if is_bundled => "set `networking.disableDefaultCNI` to true".to_owned(),
             Platform::Kubespray if is_bundled => "set `kube_network_plugin` to `cni`".to_owned(),
             _ => format!("remove one of them, or chain {b} to {a}"),
         }));
-    }
-}
-
-fn multus(world: &World, plan: &Plan) {
-    let Some((multus, cilium)) =
-        plan.multus.as_ref().zip(plan.cnis.iter().find(|cni| cni.app == App::Cilium))
-    else {
-        return;
-    };
-    let exclusive = world.read::<bool>(&cilium.values, "cni.exclusive");
-    if exclusive.is_true() {
-        let finding = Finding::warning(
-            Kind::CniConflict,
-            "Cilium moves the config of Multus aside, so pods get no second network",
-        )
-        .at(&exclusive, "Cilium tolerates no other CNI config")
-        .label(multus, "installs Multus");
-        world.report(finding.fix("set `cni.exclusive` to false in Cilium's values", [exclusive.set(false)]));
     }
 }

@@ -22,11 +22,7 @@ pub fn check(world: &World, plan: &Plan) {
     let finding = match &cni.replacement_advice {
         _ if cni.app != App::Cilium => {
             let finding = finding.label(&cni.origin, format!("{name} leaves Services to kube-proxy"));
-            // Every switch but kubeadm's list of phases is a flag that means "off".
-            let edits = Vec::from_iter(
-                (&*proxy.name != "skipPhases")
-                    .then(|| proxy.set(proxy.name.contains("enable") || proxy.name.contains("with"))),
-            );
+            let edits = Vec::from_iter(plan.keep_kube_proxy.clone());
             finding
                 .suggest("keep kube-proxy, or use a CNI that replaces it, such as Cilium or Bootlace", edits)
         }

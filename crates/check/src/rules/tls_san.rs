@@ -1,6 +1,9 @@
 //! `tls-san-missing`: something dials the API by an address that a server's certificate does not name.
 
+use std::collections::HashSet;
+
 use crate::finding::{Finding, Kind, Severity, some_of};
+use crate::limits;
 use crate::net::Endpoint;
 use crate::plan::{Node, Plan, Runs};
 use crate::platform::Platform;
@@ -18,13 +21,14 @@ pub fn check(world: &World, plan: &Plan) {
         .iter()
         .filter(|vip| !matches!(vip.runs, Runs::AsService))
         .map(|vip| (&vip.address, format!("{} holds it for the API", vip.holder), false));
-    let mut judged: Vec<&str> = Vec::new();
+    let mut judged = HashSet::new();
     for (setting, user, is_cni) in cnis.chain(joiners).chain(clients).chain(vips) {
-        let Some(endpoint) = setting.get().filter(|endpoint| !judged.contains(&endpoint.host.as_str()))
+        let Some(endpoint) =
+            setting.get().filter(|endpoint| judged.len() < limits::ADD_ONS && judged.insert(&endpoint.host))
         else {
             continue;
         };
-        judged.push(&endpoint.host);
+
         let lacking: Vec<&Node> = plan.servers().filter(|server| lacks(plan, server, endpoint)).collect();
         if !lacking.is_empty() && !may_be_a_server(plan, endpoint) {
             world.report(finding(plan, setting, endpoint, &user, is_cni, &lacking));

@@ -285,6 +285,8 @@ fn environment() -> Environment<'static> {
     env.add_test("none", tests::is_none);
     env.add_test("string", tests::is_string);
     env.add_test("version", compare_versions);
+    env.add_test("truthy", |value: Jinja| value.is_true());
+    env.add_test("falsy", |value: Jinja| !value.is_true());
     env.set_unknown_method_callback(|_, value, method, arguments| {
         match (value.as_str(), method, arguments) {
             (Some(text), "split", [mark]) => Ok(text.split(&mark.to_string()).map(Jinja::from).collect()),

@@ -4,4 +4,7 @@ pub mod embedded;
 pub mod emit;
 pub mod hcl;
 pub mod jinja;
+pub mod patch;
+pub mod shell;
+pub mod template;
 pub mod yaml;

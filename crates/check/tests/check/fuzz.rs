@@ -50,7 +50,12 @@ fn exercise(tree: &Tree) {
     let project = Project::new(tree);
     let Ok(configuration) = project.read() else { return };
     let report = configuration.check();
-    let _ = (report.to_json(), report.to_sarif(), configuration.to_mermaid(), configuration.migrate());
+    let _ = (
+        report.to_json(),
+        report.to_sarif(),
+        configuration.to_mermaid(),
+        configuration.migrate("").map(|migration| migration.to_yaml()),
+    );
     assert!(!report.to_text(false).contains(|c: char| c.is_control() && c != '\n' && c != '\t'));
     let files = report.fixed_files();
     files.iter().for_each(|file| std::fs::write(file.path(), file.bytes()).unwrap());
@@ -63,11 +68,41 @@ fn exercise(tree: &Tree) {
 
 #[test]
 fn mutated_configurations() {
-    let scenarios =
-        ["rancher.txt", "helm.txt", "ansible.txt", "terraform.txt"].into_iter().flat_map(scenarios::read);
-    let corpus: Vec<Tree> =
-        cases::all().into_iter().map(|case| case.broken).chain(scenarios.map(|s| s.files)).collect();
+    let scenarios = [
+        "rancher.txt",
+        "helm.txt",
+        "ansible.txt",
+        "terraform.txt",
+        "platforms.txt",
+        "indirect.txt",
+        "add-ons.txt",
+        "migrate.txt",
+    ]
+    .into_iter()
+    .flat_map(scenarios::read);
+    let corpus: Vec<Tree> = cases::all()
+        .into_iter()
+        .map(|case| case.broken)
+        .chain(scenarios.map(|s| s.files))
+        .chain(crate::migrate::clean_cases())
+        .collect();
     for_each_seed(|rng| exercise(&mutated(rng, &corpus)));
+}
+
+#[test]
+fn scripts_and_templates() {
+    let forms = "@ @;@\n@;\"@\";'@';$(@);${@:-@};`@`;@=@;@ | @;if @\n@\nfi;cat <<@\n@\n;{{ @ }};{% if @ %}@{% else %}@{% endif %};%{ if @ }@;@: @;--@ @;ssh h \"@\"";
+    let atoms = "k3s\tserver helm\tinstall\tc\tcilium kubeadm\tinit kube-vip\tmanifest k3sup\tjoin --set a=b,c[0]={d} -f $A A é \\ \" ' < & # {{ {% EOF machine cluster-cidr";
+    for_each_seed(|rng| {
+        let text = format!("k3s server\n{}", expression(rng, forms, atoms, 5));
+        let task = format!("- shell: {}\n", serde_json::Value::from(&*text));
+        exercise(&tree(&[
+            ("a.sh", &text),
+            ("a.yaml.j2", &text),
+            ("a.yaml.tftpl", &text),
+            ("tasks/main.yml", &task),
+        ]));
+    });
 }
 
 #[test]

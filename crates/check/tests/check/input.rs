@@ -40,6 +40,27 @@ fn encodings_change_no_finding_and_survive_a_fix() {
 }
 
 #[test]
+fn a_file_that_is_not_unicode_is_judged_and_never_rewritten() {
+    let files =
+        [("config.yaml".to_owned(), b"# caf\xe9\ncluster-init: true\nflannel-backend: wireguard\n".to_vec())];
+    let mut project = Project::new(&files.into());
+    project.assumptions.push("k3s-version=1.30.0".parse().unwrap());
+    assert_eq!((project.check().exit_code(), project.fix()), (1, String::new()));
+}
+
+#[test]
+fn names_are_recognised_in_any_letter_case() {
+    let inventory = "[kube_control_plane]\ncp\n[all:vars]\nkube_network_plugin=none\nkube_service_addresses=10.233.64.0/18\n";
+    for files in [
+        &[("inventory.INI", inventory)][..],
+        &[("INSTALL.SH", "k3s server --flannel-backend=nope\n")],
+        &[("K3S/Config.YAML", "flannel-backend: nope\n")],
+    ] {
+        assert_eq!(Project::new(&tree(files)).check().exit_code(), 1, "{files:?}");
+    }
+}
+
+#[test]
 fn a_fix_keeps_comments_quotes_and_a_missing_last_line_end() {
     let values = "# ours\nkubeProxyReplacement:   'strict'  # why\nipam: {mode: kubernetes}\nk8sServiceHost: localhost";
     let mut project =
@@ -108,7 +129,7 @@ fn unrelated_files_are_no_cluster() {
         ("setup.cfg", "[flake8]\na = 1\n"),
         ("values.yaml", "replicas: 2\n"),
     ];
-    assert!(matches!(Project::new(&tree(&files)).read(), Err(Error::NothingRecognised)));
+    assert!(matches!(Project::new(&tree(&files)).read(), Err(Error::NothingRecognised(_))));
 }
 
 #[test]

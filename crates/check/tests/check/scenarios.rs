@@ -5,7 +5,7 @@ use bootlace_check::{Report, Severity};
 use crate::support::{Project, Tree, diagnose, fixtures};
 
 pub struct Scenario {
-    name: String,
+    pub name: String,
     /// Each line before the first file, as its first word and the rest.
     directives: Vec<(String, String)>,
     pub files: Tree,
@@ -84,6 +84,21 @@ fn rke2_and_k3s() {
 #[test]
 fn kubeadm_and_helm() {
     run("helm.txt");
+}
+
+#[test]
+fn talos_k0s_and_kind() {
+    run("platforms.txt");
+}
+
+#[test]
+fn scripts_roles_and_overlays() {
+    run("indirect.txt");
+}
+
+#[test]
+fn add_ons() {
+    run("add-ons.txt");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use bootlace_check::doctor::{LogSource, Snapshot};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, LogParams};
-use kube::core::Request;
+use kube::core::{ApiResource, GroupVersionKind, Request};
 use kube::{Api, Client};
 use serde_json::Value;
 use tokio::time::timeout;
@@ -17,21 +17,64 @@ const PAGE_TIMEOUT: Duration = Duration::from_secs(20);
 const LOG_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A kind, its path, and a field selector. A kind that the server does not have is passed over.
-const LISTS: [(&str, &str, &str); 10] = [
+type List<'a> = (&'a str, &'a str, &'a str);
+
+const LISTS: [List; 16] = [
     ("DaemonSet", "/apis/apps/v1/daemonsets", ""),
     ("Deployment", "/apis/apps/v1/namespaces/kube-system/deployments", ""),
     ("Pod", "/api/v1/pods", "status.phase!=Succeeded"),
-    ("Event", "/api/v1/events", "reason=FailedToCreateRoute"),
-    ("Service", "/api/v1/namespaces/default/services", "metadata.name=kubernetes"),
+    ("Event", "/api/v1/events", "type=Warning"),
+    ("Service", "/api/v1/services", ""),
+    ("EndpointSlice", "/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices", ""),
     ("ServiceCIDR", "/apis/networking.k8s.io/v1/servicecidrs", ""),
     ("ConfigMap", "/api/v1/namespaces/kube-system/configmaps", "metadata.name=kubeadm-config"),
+    ("ConfigMap", "/api/v1/namespaces/kube-system/configmaps", "metadata.name=kube-proxy"),
+    ("ConfigMap", "/api/v1/namespaces/kube-system/configmaps", "metadata.name=kubevip"),
+    ("ConfigMap", "/api/v1/namespaces/metallb-system/configmaps", "metadata.name=config"),
+    ("ConfigMap", "/api/v1/configmaps", "metadata.name=kube-flannel-cfg"),
     ("HelmChart", "/apis/helm.cattle.io/v1/helmcharts", ""),
     ("HelmChartConfig", "/apis/helm.cattle.io/v1/helmchartconfigs", ""),
     ("HelmRelease", "/apis/helm.toolkit.fluxcd.io/v2/helmreleases", ""),
+    ("Installation", "/apis/operator.tigera.io/v1/installations", ""),
 ];
 
-/// `namespace` is where Cilium is, if its DaemonSet does not tell.
-pub async fn everything(
+/// An API group, its versions from the newest, and kinds in it.
+type Group<'a> = (&'a str, &'a [&'a str], &'a str);
+
+const BALANCERS: [Group; 2] = [
+    (
+        "cilium.io",
+        &["v2", "v2alpha1"],
+        "CiliumLoadBalancerIPPool CiliumL2AnnouncementPolicy CiliumBGPClusterConfig CiliumBGPPeerConfig \
+  CiliumBGPAdvertisement CiliumBGPNodeConfigOverride CiliumBGPPeeringPolicy",
+    ),
+    (
+        "metallb.io",
+        &["v1beta2", "v1beta1"],
+        "IPAddressPool L2Advertisement BGPAdvertisement BGPPeer Community",
+    ),
+];
+
+/// What only `migrate` reads.
+const POLICIES: [Group; 5] = [
+    (
+        "cilium.io",
+        &["v2", "v2alpha1"],
+        "CiliumNetworkPolicy CiliumClusterwideNetworkPolicy CiliumEgressGatewayPolicy CiliumLocalRedirectPolicy \
+  CiliumEnvoyConfig CiliumClusterwideEnvoyConfig CiliumNodeConfig",
+    ),
+    ("crd.projectcalico.org", &["v1"], "NetworkPolicy GlobalNetworkPolicy BGPPeer HostEndpoint"),
+    (
+        "policy.networking.k8s.io",
+        &["v1alpha2", "v1alpha1"],
+        "ClusterNetworkPolicy AdminNetworkPolicy BaselineAdminNetworkPolicy",
+    ),
+    ("gateway.networking.k8s.io", &["v1", "v1beta1"], "Gateway"),
+    ("networking.k8s.io", &["v1"], "Ingress"),
+];
+
+/// The objects that `doctor` and `migrate` both read. `namespace` is where Cilium is, if its DaemonSet does not tell.
+pub async fn objects(
     client: &Client,
     namespace: Option<&str>,
     snapshot: &mut Snapshot,
@@ -52,6 +95,30 @@ pub async fn everything(
         .await;
     }
 
+    groups(client, &BALANCERS, snapshot).await;
+    Ok(())
+}
+
+pub async fn policies(client: &Client, snapshot: &mut Snapshot) {
+    groups(client, &POLICIES, snapshot).await;
+}
+
+async fn groups(client: &Client, groups: &[Group<'_>], snapshot: &mut Snapshot) {
+    for (group, versions, kinds) in groups {
+        for kind in kinds.split_whitespace() {
+            let plural = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "", kind)).plural;
+            for version in *versions {
+                if list_or_note(client, (kind, &format!("/apis/{group}/{version}/{plural}"), ""), snapshot)
+                    .await
+                {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+pub async fn logs(client: &Client, snapshot: &mut Snapshot) {
     let wanted = snapshot.wanted_logs();
     let mut failures = Vec::new();
     for (source, log) in wanted.iter().zip(join_all(wanted.iter().map(|source| log(client, source))).await) {
@@ -65,19 +132,21 @@ pub async fn everything(
             if failures.len() > 1 { format!(" and {} more", failures.len() - 1) } else { String::new() };
         snapshot.add_gap(&format!("the log of {}{others}", source.pod), &error.root_cause().to_string());
     }
-    Ok(())
 }
 
-async fn list_or_note(client: &Client, what: (&str, &str, &str), snapshot: &mut Snapshot) {
-    let Err(error) = list(client, what, snapshot).await else { return };
-    if !matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404) {
+/// Whether the server has the kind.
+async fn list_or_note(client: &Client, what: List<'_>, snapshot: &mut Snapshot) -> bool {
+    let Err(error) = list(client, what, snapshot).await else { return true };
+    let exists = !matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404);
+    if exists {
         snapshot.add_gap(&format!("the {}s", what.0), &error.root_cause().to_string());
     }
+    exists
 }
 
 async fn list(
     client: &Client,
-    (kind, path, fields): (&str, &str, &str),
+    (kind, path, fields): List<'_>,
     snapshot: &mut Snapshot,
 ) -> anyhow::Result<()> {
     let mut params = ListParams::default().fields(fields).limit(500);

@@ -17,8 +17,8 @@ use super::{Assumptions, Format, collect};
 pub struct Args {
     /// Judge saved output in place of a cluster; - is standard input
     ///
-    /// Takes `kubectl get -o yaml` or `-o json`, `kubectl describe node` and logs, in one file or several. Or
-    /// the .tar.gz that `bundle` wrote.
+    /// Takes `kubectl get -o yaml` or `-o json`, its tables, `kubectl describe` and logs, in one file or several.
+    /// Or the .tar.gz that `bundle` wrote.
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["kubeconfig", "context", "server"])]
     from: Vec<PathBuf>,
     /// How to print the findings
@@ -67,7 +67,8 @@ impl Args {
         let outage = tried.iter().find_map(outage);
         let server = match (connection, &outage) {
             (Ok(connection), _) => {
-                collect::everything(&connection.client, self.cluster.namespace.as_deref(), snapshot).await?;
+                collect::objects(&connection.client, self.cluster.namespace.as_deref(), snapshot).await?;
+                collect::logs(&connection.client, snapshot).await;
                 connection.server
             }
             (Err(_), Some(outage)) => outage.server.clone(),

@@ -3,20 +3,21 @@
 mod check;
 mod collect;
 mod doctor;
+mod migrate;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use bootlace_check::{Assumption, Configuration, Kind, MIGRATION_WARNING, Report, printable};
+use bootlace_check::{Assumption, Configuration, Kind, Report, printable};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Say from its configuration files whether a cluster will come up, and if not, why
     ///
-    /// Reads RKE2, k3s, kubeadm, Kubespray, ansible-role-rke2, kube-hetzner and terraform-openstack-rke2, with
-    /// the values of Cilium, kube-vip and Bootlace. Needs no cluster and no network, and runs nothing that it
+    /// Reads RKE2, k3s, kubeadm, Talos, k0s, kind and their installers, with the settings of Cilium, Calico,
+    /// Flannel, MetalLB, kube-vip and Bootlace. Needs no cluster and no network, and runs nothing that it
     /// reads. Exits with 0 if there is no error, 1 if there is, and 2 if the input cannot be read.
     Check(check::Args),
     /// Find the root cause of a cluster's network trouble, from the cluster itself
@@ -29,10 +30,11 @@ pub enum Command {
         /// Such as api-unreachable
         kind: Option<String>,
     },
-    /// Print Bootlace's values for the Cilium and kube-vip settings in some files
+    /// Say whether a cluster can move to Bootlace, and print the chart's values for it
     ///
-    /// Comments at the end list every setting that is not carried over.
-    Migrate(Input),
+    /// Carries over the settings of Cilium, MetalLB and kube-vip, from files or from the cluster itself. Comments
+    /// at the top give the verdict, and name whatever would be lost.
+    Migrate(migrate::Args),
 }
 
 #[derive(clap::Args)]
@@ -50,7 +52,7 @@ struct Assumptions {
     ///
     /// Versions: cilium-version, kubernetes-version, rke2-version, k3s-version, kubespray-version,
     /// ansible-role-rke2-version, kube-hetzner-version, terraform-openstack-rke2-version. Others:
-    /// node-network=CIDR, nodes=N, kube-proxy=true|false, platform=rke2|k3s|kubeadm.
+    /// node-network=CIDR, nodes=N, kube-proxy=true|false, platform=rke2|k3s|kubeadm|talos.
     #[arg(long, value_name = "KEY=VALUE")]
     assume: Vec<Assumption>,
 }
@@ -69,7 +71,7 @@ impl Command {
             Self::Check(args) => return args.run(),
             Self::Doctor(args) => return args.run(),
             Self::Explain { kind } => explain(kind.as_deref())?,
-            Self::Migrate(input) => migrate(&input)?,
+            Self::Migrate(args) => args.run()?,
         };
         print(&text).map(|()| ExitCode::SUCCESS)
     }
@@ -77,8 +79,14 @@ impl Command {
 
 impl Input {
     fn read(&self) -> anyhow::Result<Configuration> {
+        self.assumptions.read(&self.paths)
+    }
+}
+
+impl Assumptions {
+    fn read(&self, paths: &[PathBuf]) -> anyhow::Result<Configuration> {
         let working_dir = std::env::current_dir().context("cannot find the working directory")?;
-        Ok(Configuration::read(&working_dir, &self.paths, &self.assumptions.assume)?)
+        Ok(Configuration::read(&working_dir, paths, &self.assume)?)
     }
 }
 
@@ -103,15 +111,6 @@ fn print(text: &str) -> anyhow::Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-fn migrate(input: &Input) -> anyhow::Result<String> {
-    let values = input.read()?.migrate()?;
-    // The values usually go straight into a file, where nobody would see these.
-    for warning in values.lines().filter_map(|line| line.strip_prefix(MIGRATION_WARNING)) {
-        eprintln!("warning: {warning}");
-    }
-    Ok(values)
 }
 
 fn explain(id: Option<&str>) -> anyhow::Result<String> {

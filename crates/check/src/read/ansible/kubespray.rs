@@ -4,16 +4,45 @@ use std::net::IpAddr;
 
 use super::inventory::Inventory;
 use super::{Project, Vars, kubespray_cilium, scope};
-use crate::finding::{Finding, Kind, quoted};
+use crate::fact::Fact;
 use crate::net::Endpoint;
 use crate::plan::{App, Install, Node, Plan, Role, Runs, Vip};
 use crate::platform::Platform;
 use crate::read::{Draft, Release};
+use crate::refusals::Subject;
 use crate::setting::{Layers, Lookup, Setting, State};
 use crate::taint::{self, Taint};
 use crate::value::{Origin, Value};
 use crate::version::{Product, Version, Versions, v};
 use crate::world::World;
+
+/// kube-vip's settings, and the variables that Kubespray passes on as them.
+const KUBE_VIP: [(&str, &str); 8] = [
+    ("vip_arp", "kube_vip_arp_enabled"),
+    ("svc_enable", "kube_vip_services_enabled"),
+    ("lb_enable", "kube_vip_lb_enable"),
+    ("bgp_enable", "kube_vip_bgp_enabled"),
+    ("bgp_as", "kube_vip_local_as"),
+    ("bgp_peeraddress", "kube_vip_bgp_peeraddress"),
+    ("bgp_peeras", "kube_vip_bgp_peeras"),
+    ("bgp_peers", "kube_vip_bgppeers"),
+];
+
+/// What the table of Kubespray's refusals and the reader of MetalLB's pools look at.
+const JUDGED: [&str; 12] = [
+    "kube_network_plugin",
+    "kube_owner",
+    "cni_bin_owner",
+    "kube_proxy_mode",
+    "kube_proxy_strict_arp",
+    "kube_vip_enabled",
+    "kube_vip_arp_enabled",
+    "metallb_enabled",
+    "metallb_config",
+    "calico_ipip_mode",
+    "calico_vxlan_mode",
+    "cilium_extra_values.securityContext",
+];
 
 /// The defaults that never changed, which the user's own variables may refer to.
 pub fn defaults() -> Layers {
@@ -135,6 +164,9 @@ pub fn draft(world: &World, project: &Project) -> Draft {
         plan.nodes.push(node);
     }
     plan.vips.extend(kube_vip(world, first, versions));
+    plan.keep_kube_proxy = Some(first.lookup("kube_proxy_remove").set(false));
+    let version = Versions::exactly(world.version(Product::Kubespray, versions));
+    plan.add(Subject::Kubespray, first.select(&JUDGED), &plugin.origin, version);
 
     let mut draft = Draft::new(plan);
     match plugin.get().map(String::as_str) {
@@ -148,17 +180,7 @@ pub fn draft(world: &World, project: &Project) -> Draft {
         Some("cloud") | None => {}
         Some(name) => match App::named(name).filter(|app| app.is_cni() && *app != App::Bootlace) {
             Some(app) => add_other_cni(world, &mut draft, first, app, &plugin.origin),
-            None => {
-                let finding = Finding::error(
-                    Kind::InvalidValue,
-                    format!("Kubespray has no network plugin {}", quoted(name)),
-                );
-                world.report(
-                    finding
-                        .at(&plugin, "")
-                        .help("for a CNI that it does not know, use `custom_cni` or `cni`"),
-                );
-            }
+            None => world.observe(Fact::UnknownCni { installer: Product::Kubespray, plugin: plugin.clone() }),
         },
     }
     draft
@@ -189,20 +211,7 @@ fn custom_cni(world: &World, server: &Vars) -> Option<Release> {
 
 fn kube_vip(world: &World, server: &Vars, versions: Versions) -> Option<Vip> {
     let enabled = Some(world.read::<bool>(server, "kube_vip_enabled")).filter(Setting::is_true)?;
-    let arp: Setting<bool> = world.read(server, "kube_vip_arp_enabled");
-    let strict: Setting<bool> = world.read(server, "kube_proxy_strict_arp");
-    let mode: Setting<String> = world.read(server, "kube_proxy_mode");
-    if arp.is_true() && mode.is("ipvs") && strict.is_off() {
-        let finding = Finding::error(
-            Kind::InvalidValue,
-            "Kubespray stops: kube-vip's ARP mode needs strict ARP under IPVS",
-        );
-        let finding = finding
-            .at(&arp, "announces the address by ARP")
-            .at(&mode, "IPVS")
-            .at(&strict, "every node would answer for it");
-        world.report(finding.fix("set `kube_proxy_strict_arp` to true", [strict.set(true)]));
-    }
+
     let mut vip = Vip::new("kube-vip", world.read(server, "kube_vip_address"), Runs::OnHost);
     if world.version(Product::Kubespray, versions) == v(2, 25, 0) {
         vip.admin_conf =
@@ -212,6 +221,6 @@ fn kube_vip(world: &World, server: &Vars, versions: Versions) -> Option<Vip> {
     vip.values.pass("vip_interface", server.lookup("kube_vip_interface"));
     vip.values.pass("cp_enable", enabled.map(|_| Value::string("true", &enabled.origin)));
     server.family("kube_vip_").into_iter().for_each(|own| vip.values.mention(own));
-    vip.values.pass("vip_arp", server.lookup("kube_vip_arp_enabled"));
+    KUBE_VIP.iter().for_each(|(name, variable)| vip.values.pass(name, server.lookup(variable)));
     Some(vip)
 }

@@ -1,9 +1,9 @@
 //! The Cilium that Kubespray installs: from its own templates up to 2.27, and from the upstream chart since.
 
 use super::{Project, Vars};
-use crate::finding::{Finding, Kind};
+use crate::fact::{Ansible, Fact, NoConfig, OldKubespray};
 use crate::plan::{Advice, App, Install};
-use crate::read::cilium::CONFIG_PATH;
+
 use crate::read::{Draft, Release, flag, workload};
 use crate::setting::{Lookup, Setting, State};
 use crate::taint::Tolerations;
@@ -131,10 +131,7 @@ pub fn add(
 
     let title = world.name(Product::Kubespray, versions);
     if uses_chart && cilium < v(1, 15, 0) {
-        let finding = Finding::error(Kind::InvalidValue, format!("{title} needs Cilium 1.15 or later"));
-        world.report(
-            finding.at(&pinned, "too old").help("raise `cilium_version`, or remove it to get the default"),
-        );
+        world.observe(Fact::Ansible(Ansible::CiliumTooOld { installer: title, pinned: pinned.clone() }));
     }
     if cilium >= v(1, 14, 0) && kubespray < v(2, 24, 2) {
         let arguments = server.lookup("cilium_agent_custom_args");
@@ -143,49 +140,12 @@ pub fn add(
             .or_else(|| extra.get().map_or(Setting::unset(key), |extra| extra.lookup(key)));
         let works =
             target.get().is_some_and(|path| path.text().is_none_or(|path| path.starts_with("/host/")));
-        let pin = |finding: Finding| {
-            if project.versions == Versions::ANY {
-                finding
-            } else {
-                finding.label(&project.origin, "this release")
-            }
-        };
+        let pin = if project.versions == Versions::ANY { Origin::Assumed } else { project.origin.clone() };
         if !works {
-            let why = match kubespray {
-                _ if kubespray < v(2, 24, 0) => {
-                    "Kubespray still runs the install script that Cilium 1.14 dropped"
-                }
-                _ if kubespray < v(2, 24, 1) => "Kubespray does not tell the agent where to write it",
-                _ => "Kubespray gives the agent a path without /host, so the file stays in the container",
-            };
-            let finding = Finding::error(
-                Kind::CniConfigMissing,
-                "Cilium writes no CNI config, so nodes stay NotReady while its pods look healthy",
-            );
-            let finding =
-                pin(finding
-                    .at(&pinned, "from 1.14 the agent writes the config itself, and only when told where"));
-            let edit = arguments.is_unset().then(|| arguments.set(format!("[--{key}={CONFIG_PATH}]")));
-            let help = format!(
-                "upgrade Kubespray to 2.24.2 or later, or add `--{key}={CONFIG_PATH}` to `cilium_agent_custom_args`"
-            );
-            let finding = finding.at(&target, "the host's folder is mounted under /host");
-            let finding = Finding { notes: vec![why.to_owned()], ..finding };
-            let edits = Vec::from_iter(edit);
-            release.no_config = Some(if kubespray < v(2, 24, 0) {
-                finding.help("upgrade Kubespray to 2.24.2 or later")
-            } else {
-                finding.fix(help, edits)
-            });
+            let old = OldKubespray { version: kubespray, release: pin, cilium: pinned, target, arguments };
+            release.no_config = Some(NoConfig::Kubespray(Box::new(old)));
         } else if kubespray < v(2, 24, 0) {
-            let finding = Finding::error(
-                Kind::InvalidValue,
-                "the agent's start-up hook runs a script that Cilium 1.14 dropped",
-            );
-            world.report(
-                pin(finding.at(&pinned, "too new for this Kubespray"))
-                    .help("upgrade Kubespray to 2.24.2 or later"),
-            );
+            world.observe(Fact::Ansible(Ansible::CiliumTooNew { pinned, release: pin }));
         }
     }
     draft.releases.push(release);

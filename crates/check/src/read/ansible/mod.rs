@@ -3,8 +3,11 @@
 pub mod inventory;
 mod kubespray;
 mod kubespray_cilium;
+pub mod nested;
+pub mod pool;
 mod rke2_role;
 mod scope;
+pub mod tasks;
 mod vars;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -14,7 +17,7 @@ use std::rc::Rc;
 use super::Draft;
 use crate::files::{Files, shared_depth};
 use crate::setting::{Layers, Lookup};
-use crate::source::{Source, SyntaxError, file_name};
+use crate::source::{Source, SyntaxError, extension, file_name, is_yaml};
 use crate::syntax::yaml;
 use crate::value::{Origin, Value};
 use crate::version::Versions;
@@ -72,9 +75,9 @@ fn variable_files<'a>(files: &'a Files, dir: &'a Path) -> BTreeMap<String, Vec<&
         let Some(first) = path.strip_prefix(dir).ok().and_then(|rest| rest.iter().next()?.to_str()) else {
             continue;
         };
-        let stem = [".yml", ".yaml", ".json"].iter().find_map(|extension| first.strip_suffix(extension));
-        let is_read = path.extension().is_none_or(|e| e == "yml" || e == "yaml" || e == "json")
-            || path.parent() == Some(dir);
+        let has_ending = |path: &Path| is_yaml(path) || extension(path) == "json";
+        let stem = first.rsplit_once('.').filter(|_| has_ending(Path::new(first))).map(|(stem, _)| stem);
+        let is_read = path.extension().is_none() || has_ending(path) || path.parent() == Some(dir);
         if is_read && !file_name(path).starts_with('.') && !file_name(path).ends_with('~') {
             by_name.entry(stem.unwrap_or(first).to_owned()).or_default().push(path);
         }
@@ -277,15 +280,11 @@ impl Project {
     }
 }
 
-/// A play's `vars`, its `vars_files`, and what it passes to the role; weakest first.
+/// A play's `vars`, its `vars_files` and `include_vars`, and what it passes to the role; weakest first.
 fn play_variables(files: &Files, play: &Value) -> Result<Vec<Value>, SyntaxError> {
     let mut trees: Vec<Value> = play.at("vars").cloned().into_iter().collect();
-    for reference in play.at("vars_files").map_or(&[][..], Value::one_or_many) {
-        let path = reference
-            .text()
-            .zip(play.origin.span())
-            .map(|(path, at)| at.source.dir().join(path.trim_start_matches("{{ playbook_dir }}/")));
-        match path.and_then(|path| files.claim(&path)) {
+    for reference in tasks::variable_files(play) {
+        match tasks::find(files, reference, "vars").and_then(|path| files.claim(&path)) {
             Some(source) => trees.extend(read_variables(&source)?),
             None if reference
                 .text()

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use super::{Project, Vars, scope};
+use crate::fact::{Ansible, Fact};
 use crate::files::Files;
-use crate::finding::{Finding, Kind};
 use crate::net::Endpoint;
+use crate::plan::Machine;
 use crate::plan::{Role, Runs, Vip, VipApi};
 use crate::platform::Platform;
 use crate::read::Draft;
-use crate::read::rancher::{self, Machine};
+use crate::read::rancher;
+use crate::refusals::Subject;
 use crate::setting::{Layers, Lookup, Setting};
 use crate::source::SyntaxError;
 use crate::syntax::embedded;
@@ -147,11 +149,7 @@ fn machine(world: &World, host: &Vars, role: Role, version: Version) -> Machine 
                 && option.is_written()
                 && option.get().and_then(Value::text).is_some_and(|range| range != default)
             {
-                let finding = Finding::warning(
-                    Kind::IgnoredSetting,
-                    format!("the role writes its own `{key}` after this one, and the last one wins"),
-                );
-                world.report(finding.at(&option, "overridden").help(format!("set `{name}` instead")));
+                world.observe(Fact::Ansible(Ansible::OptionOverridden { option, variable: name }));
             }
             config.supply(ROLE, &[(key, default)]);
             config.pass(key, variable);
@@ -191,21 +189,11 @@ pub fn draft(world: &World, project: &Project) -> Draft {
     if cni.get().is_some_and(|cni| cni.why_unknown().is_none() && cni.text() != Some("none")) {
         plan.waits_for_first_node = Some(title.clone());
     }
-    let mode = ["rke2_ha_mode", "rke2_ha_mode_keepalived", "rke2_ha_mode_kubevip"]
-        .map(|name| world.read::<bool>(first, name));
+    let modes = ["rke2_ha_mode", "rke2_ha_mode_keepalived", "rke2_ha_mode_kubevip"];
+    plan.add(Subject::Rke2Role, first.select(&modes), &project.origin, versions);
+    let mode = modes.map(|name| world.read::<bool>(first, name));
     match mode.each_ref().map(|flag| flag.get().copied()) {
-        [Some(true), Some(true), kube_vip] => {
-            plan.vips.push(Vip::new("keepalived", address, Runs::OnHost));
-            if kube_vip == Some(true) {
-                let finding = Finding::warning(
-                    Kind::IgnoredSetting,
-                    "kube-vip is not installed, because keepalived is still on",
-                );
-                let finding =
-                    finding.at(&mode[2], "has no effect").at(&mode[1], "keepalived holds the address");
-                world.report(finding.suggest("to use kube-vip, switch keepalived off", [mode[1].set(false)]));
-            }
-        }
+        [Some(true), Some(true), _] => plan.vips.push(Vip::new("keepalived", address, Runs::OnHost)),
         [Some(true), Some(false), Some(true)] if version >= v(1, 10, 0) => {
             let mut vip = Vip::new(
                 "kube-vip",
@@ -219,6 +207,8 @@ pub fn draft(world: &World, project: &Project) -> Draft {
             }
             vip.values.pass("vip_interface", first.lookup("rke2_interface"));
             first.family("rke2_kubevip_").into_iter().for_each(|own| vip.values.mention(own));
+            vip.values.pass("svc_enable", first.lookup("rke2_kubevip_svc_enable"));
+            vip.values.pass("lb_enable", first.lookup("rke2_kubevip_ipvs_lb_enable"));
             vip.values.pass("range-global", first.lookup("rke2_loadbalancer_ip_range.range-global"));
             plan.vips.push(vip);
         }
@@ -243,30 +233,13 @@ fn plausible_versions(project: &Project, server: &Vars) -> Versions {
 fn misnamed_variables(world: &World, server: &Vars, version: Version) {
     let prefixed = server.lookup("rke2_disable_kube_proxy");
     if prefixed.is_written() && server.lookup("disable_kube_proxy").is_unset() {
-        let finding =
-            Finding::warning(Kind::IgnoredSetting, "the role has no variable `rke2_disable_kube_proxy`");
-        world.report(
-            finding
-                .at(&prefixed, "kube-proxy stays on")
-                .suggest("this one has no prefix", [prefixed.rename("disable_kube_proxy")]),
-        );
+        world.observe(Fact::Ansible(Ansible::Misnamed { variable: prefixed, meant: "disable_kube_proxy" }));
     }
     for range in ["rke2_cluster_cidr", "rke2_service_cidr"].map(|name| server.lookup(name)) {
         if range.is_written() && version < v(1, 36, 0) {
-            let finding = Finding::warning(
-                Kind::IgnoredSetting,
-                format!("the role reads `{}` only from 1.36.0", range.name),
-            );
-            world.report(
-                finding
-                    .at(&range, "ignored")
-                    .help("upgrade the role, or give the range in `rke2_server_options`"),
-            );
-        } else if let Some(text) = range.get().and_then(Value::text).filter(|text| !text.starts_with('[')) {
-            let finding = Finding::error(Kind::InvalidValue, format!("`{}` must be a list", range.name));
-            let finding = finding
-                .at(&range, "the role joins the items with commas, and so would join these characters");
-            world.report(finding.fix("make it a list", [range.set(format!("[{text}]"))]));
+            world.observe(Fact::Ansible(Ansible::RangeNotReadYet(range)));
+        } else if range.get().and_then(Value::text).is_some_and(|text| !text.starts_with('[')) {
+            world.observe(Fact::Ansible(Ansible::RangeNotAList(range)));
         }
     }
 }

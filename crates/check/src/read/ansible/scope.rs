@@ -1,7 +1,7 @@
 //! Variables that are set, but not for the hosts that need them.
 
 use super::{Installer, Project, Vars};
-use crate::finding::{Finding, Kind, quoted};
+use crate::fact::{Ansible, Fact};
 use crate::setting::{Lookup, why_unknown};
 use crate::value::{Origin, Value};
 use crate::world::World;
@@ -22,19 +22,12 @@ pub fn stray_files(world: &World, project: &Project) {
         let names = cluster_wide(project.installer).iter().chain(&["rke2_cni"]);
         let Some(slot) = names.filter_map(|name| tree.entry(name)?.slot.as_ref()).next() else { continue };
         let squashed = |name: &str| name.replace(['-', '_'], "");
-        let help = match project.inventory.groups.keys().find(|known| squashed(known) == squashed(group)) {
-            Some(known) => format!("name it after the group `{known}`"),
-            None => {
-                "name it after a group of the inventory, or move the variables to `group_vars/all`".to_owned()
-            }
-        };
-        let message =
-            format!("the inventory has no group {}, so these variables reach no host", quoted(group));
-        world.report(
-            Finding::warning(Kind::VariableScope, message)
-                .label(&Origin::Written(slot.key.clone()), "")
-                .help(help),
-        );
+        let meant = project.inventory.groups.keys().find(|known| squashed(known) == squashed(group)).cloned();
+        world.observe(Fact::Ansible(Ansible::StrayFile {
+            key: Origin::Written(slot.key.clone()),
+            group: group.clone(),
+            meant,
+        }));
     }
 }
 
@@ -55,17 +48,8 @@ pub fn same_everywhere(world: &World, project: &Project, nodes: &[&Vars]) {
         else {
             continue;
         };
-        let mut finding =
-            Finding::warning(Kind::VariableScope, format!("`{name}` is not the same on every node"));
-        let mut pair = [*first, *other];
-        pair.sort_by_key(|host| !host.lookup(name).is_written());
-        for host in pair {
-            finding = match host.lookup(name) {
-                setting if setting.is_written() => finding.at(&setting, format!("{} sees this", host.host)),
-                _ => finding.label(&host.origin, "this host keeps the default"),
-            };
-        }
-        world.report(finding.help("set it once, in `group_vars/all`"));
+        let hosts = [*first, *other].map(|host| (host.host.clone(), host.origin.clone(), host.lookup(name)));
+        world.observe(Fact::Ansible(Ansible::Differs { name, hosts: Box::new(hosts) }));
     }
 }
 
@@ -82,11 +66,9 @@ pub fn etcd_certificates(world: &World, project: &Project, server: &Vars) {
     if !needs_certificates || !seen.is("calico") || deployment.is("kubeadm") || deployment.is_unknown() {
         return;
     }
-    let message =
-        format!("{} does not see `kube_network_plugin`, so the workers get no etcd certificates", etcd.host);
-    let finding = Finding::warning(Kind::VariableScope, message)
-        .at(&plugin, "set only for the cluster's nodes")
-        .label(&etcd.origin, "outside `k8s_cluster`, so it assumes Calico")
-        .note("the task that makes those certificates runs once, and judges its condition on the first etcd host");
-    world.report(finding.help("move `kube_network_plugin` to `group_vars/all`"));
+    world.observe(Fact::Ansible(Ansible::EtcdHostUnaware {
+        host: etcd.host.clone(),
+        origin: etcd.origin.clone(),
+        plugin,
+    }));
 }

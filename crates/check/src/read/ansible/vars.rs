@@ -7,7 +7,7 @@ use std::rc::Rc;
 use crate::edit::Place;
 use crate::limits;
 use crate::redact;
-use crate::setting::{Lookup, Setting, State};
+use crate::setting::{Layers, Lookup, Setting, State};
 use crate::syntax::jinja;
 use crate::value::{Data, Entry, Origin, Value};
 
@@ -91,6 +91,13 @@ impl Vars {
         self.shared.groups.iter().any(|own| own == group)
     }
 
+    /// Some variables, evaluated, as settings of their own.
+    pub fn select(&self, names: &[&'static str]) -> Layers {
+        let mut layers = Layers::default();
+        names.iter().for_each(|name| layers.pass(name, self.lookup(name)));
+        layers
+    }
+
     /// The variables of one family, such as `cilium_`, as they are written.
     pub fn family(&self, prefix: &str) -> Vec<Setting<Value>> {
         let trees = self.shared.weaker.iter().chain(&self.own).chain(&self.shared.stronger);
@@ -123,32 +130,9 @@ impl Vars {
 
     /// A value with every template in it evaluated.
     pub fn render(&self, value: &Value) -> Value {
-        let origin = &value.origin;
-        // Each level of Jinja takes far more stack than a level of YAML.
-        let depth = self.depth.get();
-        if depth > limits::DEPTH {
-            return Value::unknown("it is past the limits on evaluation", origin);
-        }
-        self.depth.set(depth + if value.text().is_some() { 4 } else { 1 });
-        let rendered = match &value.data {
-            Data::Text(text) if jinja::is_template(text) => {
-                jinja::evaluate(text, origin, &|name| self.referenced(name, origin))
-            }
-            Data::List(items) => Value::list(items.iter().map(|item| self.render(item)), origin),
-            Data::Map(entries) => {
-                let entries =
-                    entries.iter().map(|entry| Entry { value: self.render(&entry.value), ..entry.clone() });
-                Value::new(Data::Map(entries.collect()), origin)
-            }
-            _ => value.clone(),
-        };
-        self.depth.set(depth);
-        let mut budget = limits::EXPANSION;
-        if rendered.fits(&mut budget, limits::DEPTH) {
-            rendered
-        } else {
-            Value::unknown("it is past the limits on evaluation", origin)
-        }
+        render(value, &self.depth, &|text, origin| {
+            jinja::evaluate(text, origin, &|name| self.referenced(name, origin))
+        })
     }
 
     fn referenced(&self, name: &str, origin: &Origin) -> Option<Value> {
@@ -174,5 +158,34 @@ impl Lookup for Vars {
         let Some((name, inner)) = path.split_once('.') else { return self.variable(path) };
         let found = self.variable(name).get().map_or(Setting::unset(path), |value| value.lookup(inner));
         Setting { name: path.into(), ..found }
+    }
+}
+
+/// Evaluates every template in a value. `nesting` is how deep the evaluation that asks for it already is.
+pub fn render(value: &Value, nesting: &Cell<usize>, evaluate: &dyn Fn(&str, &Origin) -> Value) -> Value {
+    let origin = &value.origin;
+    // Each level of Jinja takes far more stack than a level of YAML.
+    let depth = nesting.get();
+    if depth > limits::DEPTH {
+        return Value::unknown("it is past the limits on evaluation", origin);
+    }
+    nesting.set(depth + if value.text().is_some() { 4 } else { 1 });
+    let rendered = match &value.data {
+        Data::Text(text) if jinja::is_template(text) => evaluate(text, origin),
+        Data::List(items) => Value::list(items.iter().map(|item| render(item, nesting, evaluate)), origin),
+        Data::Map(entries) => {
+            let entries = entries
+                .iter()
+                .map(|entry| Entry { value: render(&entry.value, nesting, evaluate), ..entry.clone() });
+            Value::new(Data::Map(entries.collect()), origin)
+        }
+        _ => value.clone(),
+    };
+    nesting.set(depth);
+    let mut budget = limits::EXPANSION;
+    if rendered.fits(&mut budget, limits::DEPTH) {
+        rendered
+    } else {
+        Value::unknown("it is past the limits on evaluation", origin)
     }
 }

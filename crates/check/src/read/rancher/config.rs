@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use super::Machine;
 use crate::limits;
 use crate::net::Endpoint;
-use crate::plan::{App, Role};
+use crate::plan::{App, Machine, Role};
 use crate::platform::Platform;
 use crate::setting::{Layers, Lookup, Parse};
-use crate::source::file_name;
+use crate::source::{file_name, lower_name};
 use crate::value::{Data, Entry, Value};
+use crate::version::Versions;
 
 /// Keys that an agent does not take.
 pub const SERVER_KEYS: &str = "cni cluster-cidr service-cidr cluster-dns cluster-domain tls-san tls-san-security disable \
@@ -19,11 +19,13 @@ pub const SERVER_KEYS: &str = "cni cluster-cidr service-cidr cluster-dns cluster
     egress-selector-mode advertise-address advertise-port https-listen-port write-kubeconfig write-kubeconfig-mode \
     kube-apiserver-arg kube-controller-manager-arg kube-scheduler-arg etcd-arg etcd-expose-metrics \
     etcd-snapshot-retention etcd-snapshot-schedule-cron etcd-s3 datastore-endpoint secrets-encryption agent-token \
-    service-node-port-range enable-servicelb embedded-registry ingress-controller";
+    service-node-port-range no-deploy no-flannel enable-servicelb embedded-registry ingress-controller";
 
 pub const SHARED_KEYS: &str = "node-ip node-external-ip node-name node-label node-taint kubelet-arg kube-proxy-arg \
     disable-kube-proxy flannel-iface flannel-conf lb-server-port cloud-provider-name cloud-provider-config \
     protect-kernel-defaults system-default-registry private-registry with-node-id";
+
+pub const RKE2_CNIS: &str = "none canal calico cilium flannel";
 
 /// Keys that many other programs have too.
 const COMMON_KEYS: &str =
@@ -36,8 +38,8 @@ pub fn among(keys: &str, key: &str) -> bool {
 /// Whether a path is where RKE2 or k3s keep their configuration.
 pub fn is_config_path(path: &Path) -> bool {
     let node = node_file(path);
-    file_name(&node) == "config.yaml"
-        && node.parent().is_some_and(|dir| matches!(file_name(dir), "rke2" | "k3s"))
+    lower_name(&node) == "config.yaml"
+        && node.parent().is_some_and(|dir| matches!(&*lower_name(dir), "rke2" | "k3s"))
 }
 
 pub fn is_drop_in(path: &Path) -> bool {
@@ -52,8 +54,13 @@ fn node_file(path: &Path) -> PathBuf {
     main.unwrap_or_else(|| path.to_owned())
 }
 
+/// Whether no other program is likely to have this key.
+pub fn is_own_key(key: &str) -> bool {
+    among(SERVER_KEYS, key) || among(SHARED_KEYS, key)
+}
+
 pub fn is_config(tree: &Value, path: &Path) -> bool {
-    let own = |key: &str| among(SERVER_KEYS, key) || among(SHARED_KEYS, key);
+    let own = is_own_key;
     let entries = tree.entries();
     let known = entries.iter().filter(|entry| own(&entry.key) || among(COMMON_KEYS, &entry.key)).count();
     let names_cni = |name: &String| name == "none" || App::named(name).is_some();
@@ -65,6 +72,13 @@ pub fn is_config(tree: &Value, path: &Path) -> bool {
 
 fn joins(config: &Value) -> Option<Endpoint> {
     Endpoint::parse(config.text_at("server"))
+}
+
+/// A config with `server` and no key that only servers take is an agent's.
+pub fn role(config: &Value) -> Role {
+    let is_server =
+        config.at("server").is_none() || config.entries().iter().any(|entry| among(SERVER_KEYS, &entry.key));
+    if is_server { Role::Server } else { Role::Agent }
 }
 
 /// Later files replace a key whole; `key+` appends to it.
@@ -103,7 +117,7 @@ pub fn merge<'a>(trees: impl IntoIterator<Item = &'a Value>) -> Option<Value> {
     Some(Value::new(Data::Map(merged.into()), &origin))
 }
 
-fn platform(path: &Path, config: &Value) -> Platform {
+pub fn platform(path: &Path, config: &Value) -> Platform {
     let has = |keys: &str| config.entries().iter().any(|entry| among(keys, &entry.key));
     let disabled = config.at("disable").and_then(Vec::<String>::parse).unwrap_or_default();
     let in_path = |part: &str| {
@@ -138,6 +152,7 @@ pub struct Group {
     pub platform: Platform,
     pub home: PathBuf,
     pub machines: Vec<Machine>,
+    pub versions: Versions,
 }
 
 struct NodeConfig {
@@ -158,8 +173,8 @@ impl NodeConfig {
     }
 
     fn machine(&self) -> Machine {
-        let is_server = self.config.at("server").is_none()
-            || self.config.entries().iter().any(|e| among(SERVER_KEYS, &e.key));
+        let is_server = role(&self.config) == Role::Server;
+
         let file = self.config.origin.span().map_or("", |span| span.source.name.as_str());
         let folder =
             file.split_once("/etc/rancher/").map(|(root, _)| root.rsplit('/').next().unwrap_or(root));
@@ -228,7 +243,12 @@ pub fn group(files: Vec<(PathBuf, Value)>) -> Vec<Group> {
         };
         let n = found.unwrap_or(groups.len());
         if found.is_none() {
-            groups.push(Group { platform: node.platform, home: node.path.clone(), machines: Vec::new() });
+            groups.push(Group {
+                platform: node.platform,
+                home: node.path.clone(),
+                machines: Vec::new(),
+                versions: Versions::ANY,
+            });
             for (dir, clue) in node.path.ancestors().flat_map(|dir| {
                 clues("node-ip node-name advertise-address tls-san token").into_iter().map(move |c| (dir, c))
             }) {

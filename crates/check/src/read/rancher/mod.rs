@@ -1,29 +1,21 @@
 //! RKE2 and k3s. Their installers' readers write a configuration for each machine and end up here too.
 
 pub mod config;
-mod validate;
+pub mod fragments;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use super::{Draft, Release, addons, flag, of_kind};
 use crate::net;
-use crate::plan::{App, Install, Node, Plan, Role};
+use crate::plan::{App, Install, Machine, Node, Plan, Role};
 use crate::platform::Platform;
+use crate::refusals::Subject;
 use crate::setting::{Layers, Lookup, Setting, State};
 use crate::taint::Taint;
 use crate::value::{Origin, Value};
 use crate::version::{Product, Version, Versions, v};
 use crate::world::World;
-
-/// One machine, or a pool of like ones, and its `config.yaml`.
-#[derive(Clone)]
-pub struct Machine {
-    pub name: String,
-    pub role: Role,
-    pub count: usize,
-    pub origin: Origin,
-    pub config: Layers,
-}
 
 /// Each Cilium that RKE2 came to bundle, and the first release to have it on each line of RKE2.
 const BUNDLED_CILIUM: [(Version, &str); 9] = [
@@ -128,7 +120,15 @@ pub fn draft(world: &World, platform: Platform, machines: &[Machine], versions: 
     let mut plan = Plan::new(platform, &first.origin);
     plan.kubernetes = versions;
     plan.nodes = machines.iter().map(|machine| node(world, platform, machine)).collect();
-    validate::machines(world, &plan, machines);
+    plan.machines = machines.to_vec();
+    for machine in machines {
+        plan.add(
+            Subject::Rancher,
+            machine.config.clone(),
+            &machine.origin,
+            world.versions(Product::Kubernetes, versions),
+        );
+    }
     // An agent's configuration tells nothing of the cluster.
     if first.role == Role::Agent {
         return Draft::new(plan);
@@ -153,6 +153,17 @@ pub fn read_cluster(world: &World, plan: &mut Plan, config: &Layers) {
         flag(&controller, "node-cidr-mask-size-ipv4").or_else(|| flag(&controller, "node-cidr-mask-size"));
     plan.node_prefix = world.parse(&prefix).or(24, "Kubernetes");
     plan.max_pods = world.parse(&flag(&kubelet, "max-pods")).or(110, "the kubelet");
+    plan.keep_kube_proxy = Some(config.lookup("disable-kube-proxy").set(false));
+    plan.servicelb = match plan.platform {
+        Platform::K3s => {
+            let disabled: Setting<Vec<String>> = world.read(config, "disable");
+            disabled.map(|names| !names.iter().any(|name| name == "servicelb")).or(true, product)
+        }
+        _ => world.read(config, "enable-servicelb"),
+    };
+    plan.add_ranges(
+        flag(&controller, "node-cidr-mask-size-ipv6").or_else(|| flag(&controller, "node-cidr-mask-size")),
+    );
     plan.kube_proxy =
         world.read::<bool>(config, "disable-kube-proxy").map(|disabled| !disabled).or(true, product);
 
@@ -177,8 +188,9 @@ pub fn node(world: &World, platform: Platform, machine: &Machine) -> Node {
     node.joins = world.read(config, "server");
     node.certificate_names = world.read(config, "tls-san");
     let lists = config.trees().flat_map(Value::entries).filter(|entry| &*entry.key == "tls-san");
+    let kept: HashSet<&str> = node.certificate_names.all().iter().map(String::as_str).collect();
     let is_kept = |name: &&Value| {
-        node.certificate_names.all().iter().any(|kept| name.text().is_none_or(|name| name.contains(kept)))
+        name.text().map_or(!kept.is_empty(), |names| names.split([',', ' ']).any(|name| kept.contains(name)))
     };
     node.discarded_names =
         lists.flat_map(|list| list.value.one_or_many()).filter(|name| !is_kept(name)).cloned().collect();
@@ -210,8 +222,16 @@ fn choose_cni(world: &World, draft: &mut Draft, config: &Layers) {
             let chosen = world.read::<Vec<String>>(config, "cni").or(vec!["canal".into()], "RKE2");
             let disabled: Setting<Vec<String>> = world.read(config, "disable");
             let is_disabled = |name: &str| disabled.all().contains(&format!("rke2-{name}"));
-            let names = validate::rke2_cnis(world, &chosen);
-            plan.multus = chosen.all().contains(&"multus".into()).then(|| chosen.origin.clone());
+            let names: Vec<&str> = chosen
+                .all()
+                .iter()
+                .map(String::as_str)
+                .filter(|name| config::among(config::RKE2_CNIS, name))
+                .take(2)
+                .collect();
+            if chosen.all().iter().any(|name| name == "multus") {
+                plan.add(Subject::Multus, Layers::default(), &chosen.origin, Versions::ANY);
+            }
             for app in names.iter().filter(|name| !is_disabled(name)).filter_map(|name| App::named(name)) {
                 draft.releases.push(bundled(world, app, &chosen.origin, plan.kubernetes));
             }
@@ -225,7 +245,7 @@ fn choose_cni(world: &World, draft: &mut Draft, config: &Layers) {
         }
         Platform::K3s => {
             let backend = world.read::<String>(config, "flannel-backend").or("vxlan".into(), "k3s");
-            validate::flannel_backend(world, plan, &backend);
+
             match &backend.state {
                 State::Known(name) if name == "none" => {
                     plan.without_cni = Some(backend.map(|_| "switches Flannel off".into()))

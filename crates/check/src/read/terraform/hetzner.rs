@@ -1,11 +1,12 @@
 //! kube-hetzner: k3s or RKE2 on Hetzner Cloud.
 
 use super::{Project, hetzner_network};
-use crate::finding::{Finding, Kind, quoted};
+use crate::fact::Fact;
+use crate::plan::Machine;
 use crate::plan::{App, Cloud, Install, LostValues, Role};
 use crate::platform::Platform;
 use crate::read::addons::HCLOUD_TOLERATIONS;
-use crate::read::rancher::{self, Machine};
+use crate::read::rancher;
 use crate::read::{Draft, Release};
 use crate::setting::{Layers, Lookup, Setting};
 use crate::syntax::hcl::Call;
@@ -117,12 +118,7 @@ pub fn draft(world: &World, project: &Project) -> Draft {
         Some("cilium") => draft.releases.push(cilium(call, version, &title, platform, &plugin.origin)),
         Some("calico") => draft.releases.push(Release::new(App::Calico, &plugin.origin, Install::Bundled)),
         Some("flannel") | None => {}
-        Some(other) => {
-            let finding =
-                Finding::error(Kind::InvalidValue, format!("kube-hetzner has no CNI {}", quoted(other)));
-            let help = "for another CNI, switch Flannel off in `control_planes_custom_config` and place its manifest with `preinstall_exec`";
-            world.report(finding.at(&plugin, "expected flannel, calico or cilium").help(help));
-        }
+        Some(_) => world.observe(Fact::UnknownCni { installer: Product::Hetzner, plugin: plugin.clone() }),
     }
     if !draft.releases.is_empty() || call.has("preinstall_exec") {
         draft.plan.without_cni = None;

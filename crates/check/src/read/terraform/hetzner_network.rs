@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 
 use super::Pool;
-use crate::finding::{Finding, Kind, count};
+use crate::fact::{Fact, Terraform};
 use crate::net;
 use crate::plan::{Network, Plan, RoutedNetwork};
 use crate::setting::{Lookup, Setting};
@@ -33,8 +33,7 @@ pub fn lay_out(
         .or(256, "kube-hetzner");
     let (Some(&network), Some(&amount)) = (setting.get(), slices.get()) else { return };
     if !amount.is_power_of_two() {
-        let finding = Finding::error(Kind::InvalidValue, format!("`{}` must be a power of two", slices.name));
-        return world.report(finding.at(&slices, ""));
+        return world.observe(Fact::Terraform(Terraform::SubnetsNotPowerOfTwo(slices)));
     }
     let cut = |range: IpNet, parts: usize, n: usize| {
         net::block(range, range.prefix_len() + parts.ilog2() as u8, n as u128)
@@ -79,34 +78,26 @@ pub fn lay_out(
     }
     plan.routed_network = Some(RoutedNetwork { range: setting.clone(), reserved });
 
-    let too_small = |message: String| Finding::error(Kind::CidrTooSmall, message).topic("network");
     let subnet = if in_quarters { quarter(0).and_then(|agents| cut(agents, 256, 0)) } else { slice(0) };
     let largest = servers.iter().chain(agents).map(|pool| pool.count as u128).max().unwrap_or(1);
     let pools = servers.len() + agents.len();
     if subnet.is_none_or(|subnet| net::host_bits(subnet) < 2) || (pools > amount && !shared) {
-        let finding =
-            too_small(format!("{network} cannot be cut into subnets for {}", count(pools, "node pool")));
-        world.report(
-            finding.at(&setting, format!("cut into {amount} equal parts")).help("use a larger network"),
-        );
+        world.observe(Fact::Terraform(Terraform::TooFewSubnets { network: setting, parts: amount, pools }));
     } else if let Some(subnet) = subnet
         .filter(|&subnet| version < v(2, 19, 0) && net::host(subnet, FIRST_NODE + largest - 1).is_none())
     {
-        let finding = too_small(format!(
-            "{network} leaves each pool a /{}, which has no room for its nodes",
-            subnet.prefix_len()
-        ));
-        let finding = finding
-            .at(&setting, format!("a pool's nodes are numbered from address {FIRST_NODE} of its subnet"));
-        world.report(finding.help("use a /16 or larger network, or kube-hetzner 2.19 or later"));
+        world.observe(Fact::Terraform(Terraform::SubnetTooSmall {
+            network: setting,
+            subnet,
+            first_node: FIRST_NODE,
+        }));
     }
     for (what, planned, limit) in
         [("subnet", plan.networks.len(), MAX_SUBNETS), ("server", plan.node_count(), MAX_SERVERS)]
     {
         if planned > limit {
-            let message =
-                format!("the pools need {}, and a Hetzner network holds {limit}", count(planned, what));
-            world.report(Finding::error(Kind::InvalidValue, message).at(&call.lookup("agent_nodepools"), ""));
+            let pools = call.lookup("agent_nodepools");
+            world.observe(Fact::Terraform(Terraform::PastNetworkLimit { what, planned, limit, pools }));
         }
     }
 }

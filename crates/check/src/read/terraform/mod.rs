@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::Draft;
+use crate::fact::{Fact, Terraform};
 use crate::files::Files;
-use crate::finding::{Finding, Kind, Severity};
 use crate::limits;
 use crate::setting::{Lookup, Setting};
 use crate::source::{Source, SyntaxError};
@@ -162,6 +162,11 @@ impl Project {
         };
         draft.objects.extend(self.manifests.iter().cloned());
         draft.plan.origin = self.call.origin();
+        // These two variables say whether kube-proxy is on, where RKE2 and k3s say whether it is off.
+        let switches = ["enable_kube_proxy", "ff_with_kubeproxy"].map(|name| self.call.lookup(name));
+        if let Some(on) = switches.iter().find(|on| on.name == draft.plan.kube_proxy.name) {
+            draft.plan.keep_kube_proxy = Some(on.set(true));
+        }
         draft
     }
 
@@ -177,12 +182,10 @@ impl Project {
         let items = value.known_part().items();
         match value.why_unknown() {
             Some(why) if items.is_empty() => world.say_unknown(&list, why),
-            Some(why) => {
-                let message = format!(
-                    "`{argument}` runs over a list that is not known, and is judged on its first element"
-                );
-                world.report(Finding::new(Kind::UnknownValue, Severity::Note, message).at(&list, why));
-            }
+            Some(why) => world.observe(Fact::Terraform(Terraform::FirstElementOnly {
+                list: list.clone(),
+                why: why.into(),
+            })),
             None => {}
         }
         let pool = |(n, settings): (usize, &Value)| {

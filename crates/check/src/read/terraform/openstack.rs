@@ -3,12 +3,13 @@
 use ipnet::IpNet;
 
 use super::{Pool, Project};
-use crate::finding::{Finding, Kind};
+use crate::fact::{Fact, Terraform};
 use crate::net::{self, Endpoint};
+use crate::plan::Machine;
 use crate::plan::{App, LostValues, Network, Role};
 use crate::platform::Platform;
 use crate::read::Draft;
-use crate::read::rancher::{self, Machine};
+use crate::read::rancher;
 use crate::setting::{Layers, Lookup, Setting};
 use crate::syntax::embedded;
 use crate::syntax::hcl::Call;
@@ -69,12 +70,7 @@ pub fn draft(world: &World, project: &Project) -> Draft {
     }
     let bootstrap: Setting<bool> = world.read(call, "bootstrap");
     if bootstrap.is_off() {
-        let finding =
-            Finding::warning(Kind::BootCycle, "no server founds the cluster: each waits to join the others");
-        let finding =
-            finding.at(&bootstrap, "even the first server is told to join").label(&call.origin(), "");
-        let finding = finding.note("a cluster that is running already needs no founder");
-        world.report(finding.suggest("set `bootstrap` to true for the first apply", [bootstrap.set(true)]));
+        world.observe(Fact::Terraform(Terraform::NoFounder { bootstrap, module: call.origin() }));
     }
 
     let address = plan.endpoint.get().map(|endpoint| endpoint.host.clone());
@@ -131,11 +127,7 @@ fn machine(world: &World, call: &Call, version: Version, pool: &Pool, role: Role
     match extra.get().map(embedded::document) {
         Some(Ok(tree)) if version < v(3, 10, 0) => config.push(tree),
         Some(Err(error)) if version < v(3, 10, 0) => {
-            world.report(Finding::syntax(
-                Kind::InvalidValue,
-                format!("`rke2_config` is not valid YAML: {}", error.cause),
-                &error,
-            ));
+            world.observe(Fact::Terraform(Terraform::ConfigUnparsable(error)));
         }
         // Only what would have changed the network is worth a warning here.
         Some(Ok(tree))
@@ -143,15 +135,7 @@ fn machine(world: &World, call: &Call, version: Version, pool: &Pool, role: Role
                 .iter()
                 .any(|key| tree.entry(key).is_some()) =>
         {
-            let finding = Finding::warning(
-                Kind::IgnoredSetting,
-                "the module accepts `rke2_config` but no longer writes it",
-            );
-            world.report(
-                finding
-                    .at(&extra, "ignored from 3.10")
-                    .help("use `cni`, `cluster_cidr`, `service_cidr` and `ff_with_kubeproxy`"),
-            );
+            world.observe(Fact::Terraform(Terraform::ConfigNotWritten(extra)));
         }
         _ => {}
     }
