@@ -86,7 +86,7 @@ impl Sorter {
             name,
             base,
             releases: Vec::new(),
-            first_boot: Vec::new(),
+            first_boot: Vec::new(), shares_cni: false,
             objects: Vec::new(),
         });
         n
@@ -163,7 +163,10 @@ impl Sorter {
 
     fn place_releases(&mut self, files: &Files, releases: &[Release]) -> Vec<(usize, App)> {
         let places = self.place(files, &releases.iter().map(Part::of).collect::<Vec<_>>());
-        let pairs: Vec<(usize, &Release)> = releases
+        for (_, near) in releases.iter().zip(&places).filter(|(release, _)| release.app.is_cni()) {
+let platforms: HashSet<_> = near.iter().map(|&n| std::mem::discriminant(&self.clusters[n].base)).collect();
+near.iter().for_each(|&n| self.clusters[n].shares_cni |= platforms.len() > 1); }
+let pairs: Vec<(usize, &Release)> = releases
             .iter()
             .zip(places)
             .flat_map(|(release, near)| near.into_iter().map(move |n| (n, release)))

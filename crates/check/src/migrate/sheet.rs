@@ -9,7 +9,7 @@ use crate::redact::clean;
 use crate::schema;
 use crate::setting::{Layers, Lookup, Setting, why_unknown};
 use crate::syntax::emit;
-use crate::value::{MORE_KEYS, Origin, Value};
+use crate::value::{GAP, MORE_KEYS, Origin, Value};
 
 pub type Convert = fn(&Value) -> Option<Json>;
 
@@ -218,7 +218,8 @@ impl Migration {
         }
         self.settled.insert(setting.name.to_string());
         let (name, at) = (&setting.name, place(&setting.origin));
-        if let Some(why) = why_unknown(value) {
+        let has_gap = value.to_json().is_none_or(|json| json.to_string().contains(GAP));
+if let Some(why) = why_unknown(value).or(has_gap.then_some("a part of it is filled in later")) {
             self.steps.push(format!("Set `{target}` yourself, from `{name}`{at}: {why}."));
             return false;
         }

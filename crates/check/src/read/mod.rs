@@ -55,6 +55,8 @@ pub struct Cluster {
     pub releases: Vec<Release>,
     /// Installations of a CNI that one of `releases` takes over from, such as a bootstrap helmfile's.
     pub first_boot: Vec<Release>,
+/// Whether its CNI is just as near to a cluster of another platform, and so may not be its own.
+pub shares_cni: bool,
     /// Kubernetes objects, kubeadm documents and kubeconfigs.
     pub objects: Vec<Value>,
 }
@@ -104,7 +106,7 @@ impl Cluster {
                 name: self.name.clone(),
                 base: self.base.clone(),
                 releases,
-                first_boot: Vec::new(),
+                first_boot: Vec::new(), shares_cni: self.shares_cni,
                 objects: self.objects.clone(),
             }
         })

@@ -118,6 +118,9 @@ pub fn scan(files: &Rc<Files>) -> Result<Found, Error> {
     let mut indirect = std::mem::take(&mut scan.indirect).read(files, &mut scan.found);
     indirect.documents.drain(..).for_each(|document| scan.sort_indirect(files, document));
     let mut found = scan.found;
+// Other roles borrow the names of Kubespray's groups.
+let homes: HashSet<&Path> = found.fragments.iter().map(|fragment| &*fragment.home).collect();
+found.ansible.retain(|project| !project.is_by_group_names_alone() || !project.home.ancestors().any(|dir| homes.contains(dir)));
     found.talos = talos::clusters(files, &scan.talos);
     let mut used = objects::load(files, &scan.trees, &mut found);
     used.extend(
@@ -137,7 +140,7 @@ pub fn scan(files: &Rc<Files>) -> Result<Found, Error> {
     });
     found.releases.retain(|release| is_free(&release.origin));
     found.node_configs.retain(|(_, tree)| is_free(&tree.origin));
-    found.fragments.retain(|fragment| is_free(&fragment.config.origin));
+    found.fragments.retain(|fragment| found.ansible.is_empty() || is_free(&fragment.config.origin));
     found.broken.dedup_by(|a, b| a.span == b.span);
     leftovers::note(files, &scan.suspects, &used, &retired, &mut found);
     Ok(found)

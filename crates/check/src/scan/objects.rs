@@ -10,6 +10,7 @@ use crate::read::kustomize::{self, Build, Substitutions};
 use crate::read::nearest::Nearest;
 use crate::read::release::{self, Release, Standing};
 use crate::read::{k0s, kind, kubeadm, workload};
+use crate::setting::Lookup;
 use crate::source::{is_yaml, lower_name};
 use crate::value::{Origin, Value};
 
@@ -123,7 +124,9 @@ pub fn load(files: &Files, trees: &[Value], found: &mut Found) -> HashSet<PathBu
         .for_each(|release| release.overlay = None);
     found.releases.extend(releases);
     load_other_releases(files, trees, found);
-    built.included
+    // Cilium's pre-flight check is the same chart without the agent.
+found.releases.retain(|release| release.values.lookup("preflight.enabled").get().and_then(Value::flag) != Some(true));
+built.included
 }
 
 fn place(origin: &Origin) -> String {
@@ -144,7 +147,11 @@ fn load_other_releases(files: &Files, trees: &[Value], found: &mut Found) {
     let mut bare = Vec::new();
     for tree in trees {
         let listed = ["helmCharts", "releases"].iter().flat_map(|key| tree.items_at(key));
-        found.releases.extend(listed.filter_map(|entry| release::from_list_entry(entry, files)));
+        for entry in listed {
+let Some(mut release) = release::from_list_entry(entry, files) else { continue };
+let inherited = entry.at("inherit").or(tree.at("defaultInherit")).or(entry.at("valuesTemplate"));
+inherited.into_iter().for_each(|from| release.values = release.values.incomplete(&from.origin));
+found.releases.push(release); }
         let path = tree.origin.path();
         match tree.text_at("kind") {
             "" if lower_name(path) == "chart.yaml" => match release::from_chart(tree, files) {

@@ -13,8 +13,7 @@ use crate::value::{Origin, Value};
 use crate::{limits, redact};
 
 /// Names that Ansible, a loop or a vault may define.
-const DEFINED_ELSEWHERE: [&str; 9] =
-    ["ansible_", "hostvars", "group", "inventory_", "vault_", "lookup", "query", "role_", "item"];
+const DEFINED_ELSEWHERE: [&str; 8] = [ "hostvars", "group", "inventory_", "vault_", "lookup", "query", "role_", "item"];
 
 /// Weakest first.
 #[derive(Clone, Copy, PartialEq)]
@@ -73,7 +72,7 @@ impl Pool {
                 .strip_prefix("{{")
                 .and_then(|rest| rest.strip_suffix("}}"))
                 .map(str::trim)
-                .filter(|name| !redact::is_secret(name));
+                .filter(|name| !redact::is_secret(name) && !name.starts_with("ansible_"));
             name.and_then(|name| self.variable(name, from))
                 .and_then(|value| self.charge(value))
                 .unwrap_or_else(|| self.evaluate(text, origin, from))
@@ -89,7 +88,8 @@ impl Pool {
                 "group_names" if !self.server_groups.is_empty() => {
                     Value::list(self.server_groups.iter().map(|group| Value::string(group, origin)), origin)
                 }
-                _ if DEFINED_ELSEWHERE.iter().any(|prefix| name.starts_with(prefix)) => {
+                _ if name.starts_with("ansible_") => return unknown("that differs from host to host"),
+_ if DEFINED_ELSEWHERE.iter().any(|prefix| name.starts_with(prefix)) => {
                     return self
                         .variable(name, from)
                         .or_else(|| unknown("that is known only when Ansible runs"));

@@ -6,7 +6,7 @@ const MACHINE_KEYS: &str = "type network kubelet features nodeLabels nodeTaints 
 const CLUSTER_KEYS: &str = "network proxy controlPlane apiServer controllerManager allowSchedulingOnControlPlanes inlineManifests extraManifests coreDNS externalCloudProvider clusterName";
 
 pub fn is_talhelper(document: &Value) -> bool {
-    ["clusterName", "endpoint", "nodes"].iter().all(|key| document.at(key).is_some())
+    ["clusterName", "endpoint", "nodes"].iter().all(|key| document.entry(key).is_some())
 }
 
 /// Whether it is a whole config, and not a patch for one that `talosctl gen config` makes.
@@ -17,7 +17,7 @@ pub fn is_whole(document: &Value) -> bool {
 /// A machine config or a patch of one, as a map or as a list of operations.
 pub fn as_patch(document: &Value) -> Option<Value> {
     let has = |section: &str, keys: &str| {
-        keys.split(' ').any(|key| document.get(section).is_some_and(|map| map.entry(key).is_some()))
+        keys.split(' ').any(|key| document.entry(section).is_some_and(|map| map.value.entry(key).is_some()))
     };
     let is_own = |key: &str| {
         matches!(

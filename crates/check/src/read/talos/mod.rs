@@ -10,7 +10,7 @@ use crate::net::{self, Endpoint};
 use crate::plan::{App, Install, Node, Plan, Role, Runs, Vip};
 use crate::platform::Platform;
 use crate::refusals::Subject;
-use crate::setting::{Layers, Lookup, Setting};
+use crate::setting::{Layers, Lookup, Setting, State};
 use crate::syntax::embedded;
 use crate::value::Value;
 use crate::version::Versions;
@@ -53,6 +53,8 @@ pub fn draft(world: &World, cluster: &Cluster) -> Draft {
     plan.pods = range("cluster.network.podSubnets", "10.244.0.0/16");
     plan.services = range("cluster.network.serviceSubnets", "10.96.0.0/12");
     plan.dns = world.read(&config, "machine.kubelet.clusterDNS");
+// Nothing says that two patches in one folder are applied together.
+if cluster.is_generated && !cluster.lists_all_nodes && plan.services.is_written() && plan.dns.origin.path() != plan.services.origin.path() { plan.dns = plan.dns.with(State::Unset); }
     plan.endpoint = world.read(&config, "cluster.controlPlane.endpoint");
     let image = cluster.config.text_at("cluster.apiServer.image").rsplit(':').next().unwrap_or("");
     plan.kubernetes =
