@@ -54,6 +54,8 @@ pub struct Pool {
     pub fields: Fields,
     pub l2: bool,
     pub bgp: bool,
+    /// The prefix lengths that its addresses are advertised with, each with whether it is for IPv4.
+    pub aggregations: Vec<(Value, bool)>,
 }
 
 impl Pool {
@@ -66,6 +68,7 @@ impl Pool {
             fields: Fields::new(),
             l2: false,
             bgp: false,
+            aggregations: Vec::new(),
         }
     }
 

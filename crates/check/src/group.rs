@@ -13,7 +13,7 @@ use crate::platform::Platform;
 use crate::read::ansible::Installer;
 use crate::read::rancher::{self, config, fragments};
 use crate::read::release::Standing;
-use crate::read::{Base, Cluster, Release, k0s, kind, kubeadm, of_kind, workload};
+use crate::read::{Base, Cluster, Release, k0s, kind, kubeadm, of_kind, terraform, workload};
 use crate::scan::Found;
 use crate::setting::Lookup;
 use crate::value::{Origin, Value};
@@ -86,7 +86,8 @@ impl Sorter {
             name,
             base,
             releases: Vec::new(),
-            first_boot: Vec::new(), shares_cni: false,
+            first_boot: Vec::new(),
+            shares_cni: false,
             objects: Vec::new(),
         });
         n
@@ -164,9 +165,11 @@ impl Sorter {
     fn place_releases(&mut self, files: &Files, releases: &[Release]) -> Vec<(usize, App)> {
         let places = self.place(files, &releases.iter().map(Part::of).collect::<Vec<_>>());
         for (_, near) in releases.iter().zip(&places).filter(|(release, _)| release.app.is_cni()) {
-let platforms: HashSet<_> = near.iter().map(|&n| std::mem::discriminant(&self.clusters[n].base)).collect();
-near.iter().for_each(|&n| self.clusters[n].shares_cni |= platforms.len() > 1); }
-let pairs: Vec<(usize, &Release)> = releases
+            let platforms: HashSet<_> =
+                near.iter().map(|&n| std::mem::discriminant(&self.clusters[n].base)).collect();
+            near.iter().for_each(|&n| self.clusters[n].shares_cni |= platforms.len() > 1);
+        }
+        let pairs: Vec<(usize, &Release)> = releases
             .iter()
             .zip(places)
             .flat_map(|(release, near)| near.into_iter().map(move |n| (n, release)))
@@ -294,7 +297,23 @@ fn values_origin(release: &Release) -> &Origin {
         .unwrap_or_else(|| release.values.trees().last().map_or(&release.origin, |tree| &tree.origin))
 }
 
-pub fn clusters(files: &Files, found: Found, not_read: &mut Vec<Finding>) -> Vec<Cluster> {
+/// Leaves out what founds a cluster in a file that has founded too many, since each gets all of the file's objects.
+fn limit<T>(founders: &mut Vec<T>, origin: impl Fn(&T) -> Origin, not_read: &mut Vec<Finding>) {
+    let mut in_file: HashMap<PathBuf, HashMap<Option<usize>, usize>> = HashMap::new();
+    founders.retain(|founder| {
+        let origin = origin(founder);
+        let places = in_file.entry(origin.path().to_owned()).or_default();
+        let next = places.len();
+        let n = *places.entry(origin.span().map(|at| at.start)).or_insert(next);
+        not_read.extend(
+            (n == limits::FOUNDERS)
+                .then(|| Finding::not_read(&origin, "from here on, it has more clusters than the limit")),
+        );
+        n < limits::FOUNDERS
+    });
+}
+
+pub fn clusters(files: &Files, mut found: Found, not_read: &mut Vec<Finding>) -> Vec<Cluster> {
     let mut sorter = Sorter::default();
     let mut groups = config::group(found.node_configs);
     fragments::add(&mut groups, found.fragments);
@@ -309,6 +328,7 @@ pub fn clusters(files: &Files, found: Found, not_read: &mut Vec<Finding>) -> Vec
         let name = format!("{installer} with {}", files.name(&project.home));
         sorter.add(name, &project.home, Base::Ansible(project.clone()));
     }
+    limit(&mut found.terraform, terraform::Project::origin, not_read);
     for project in found.terraform.into_iter().map(Rc::new) {
         sorter.add(project.name.clone(), &project.home, Base::Terraform(project.clone()));
     }
@@ -320,7 +340,10 @@ pub fn clusters(files: &Files, found: Found, not_read: &mut Vec<Finding>) -> Vec
         );
     }
     let mut objects = found.objects;
-    for config in objects.extract_if(.., |object| k0s::is_config(object) || kind::is_config(object)) {
+    let mut configs: Vec<Value> =
+        objects.extract_if(.., |object| k0s::is_config(object) || kind::is_config(object)).collect();
+    limit(&mut configs, |config| config.origin.clone(), not_read);
+    for config in configs {
         let home = config.origin.path().to_owned();
         let (name, base) =
             if k0s::is_config(&config) { ("k0s", Base::K0s(config)) } else { ("kind", Base::Kind(config)) };
@@ -331,6 +354,7 @@ pub fn clusters(files: &Files, found: Found, not_read: &mut Vec<Finding>) -> Vec
     if configs.is_empty() {
         configs.extend(of_kind(&objects, "InitConfiguration").cloned());
     }
+    limit(&mut configs, |config| config.origin.clone(), not_read);
     for config in &configs {
         let home = config.origin.path();
         sorter.add(format!("kubeadm in {}", files.name(home)), home, Base::Kubeadm(config.clone()));

@@ -113,8 +113,14 @@ impl Configuration {
             let judge =
                 |cluster: &Cluster| judge(&cluster.name, &self.assumptions, |world| cluster.plan(world));
             let own = judge(cluster).into_iter();
-findings.extend(own.map(|finding| match cluster.shares_cni && finding.severity == Severity::Error {
-true => finding.at_most(Severity::Warning).note("the CNI's values may be for another cluster; give the paths of one"), false => finding }));
+            findings.extend(own.map(|finding| {
+                match cluster.shares_cni && finding.severity == Severity::Error {
+                    true => finding
+                        .at_most(Severity::Warning)
+                        .note("the CNI's values may be for another cluster; give the paths of one"),
+                    false => finding,
+                }
+            }));
             let at_first = cluster.first_boots().flat_map(|first| judge(&first));
             findings.extend(at_first.filter(|finding| finding.severity == Severity::Error).map(|finding| {
                 finding

@@ -16,8 +16,14 @@ pub const FUEL: usize = 200_000;
 pub const TEXT_BYTES: usize = 256 << 10;
 /// Hosts in one inventory, and nodes in one module.
 pub const HOSTS: usize = 10_000;
-/// Items in a list that `key+` builds up.
-pub const APPENDED: usize = 1000;
+/// Items in the list of one setting, also where `key+` builds it up.
+pub const ITEMS: usize = 1000;
+/// Clusters that one file founds.
+pub const FOUNDERS: usize = 16;
+/// Taints of one node.
+pub const TAINTS: usize = 64;
+/// Bytes in a line that is shown.
+pub const LINE_BYTES: usize = 16 << 10;
 /// Patches of one kustomization or one Talos cluster.
 pub const PATCHES: usize = 256;
 /// Sets of values for one chart in one cluster.

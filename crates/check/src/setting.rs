@@ -344,7 +344,10 @@ pub fn why_unknown(value: &Value) -> Option<&str> {
         [GAP, "{{", "{%", "$", "#{", "<"].iter().any(|mark| text.contains(mark)) || text.starts_with("ENC[")
     };
     match &value.data {
-        Data::List(items) => items.iter().find_map(why_unknown), Data::Map(entries) if !entries.is_empty() && entries.iter().all(|entry| &*entry.key == MORE_KEYS) => Some("a template fills it in"),
+        Data::List(items) => items.iter().find_map(why_unknown),
+        Data::Map(entries) if !entries.is_empty() && entries.iter().all(|entry| &*entry.key == MORE_KEYS) => {
+            Some("a template fills it in")
+        }
         Data::Text(text) if placeholder(text) => Some("it is filled in or decrypted later"),
         _ => value.why_unknown(),
     }

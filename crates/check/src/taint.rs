@@ -51,6 +51,7 @@ impl Taint {
             }
         }
         taints.retain(|taint| matches!(taint.effect.as_str(), "NoSchedule" | "NoExecute"));
+        taints.truncate(crate::limits::TAINTS);
         taints
     }
 }

@@ -117,7 +117,14 @@ impl<'a> World<'a> {
 
     pub fn parse<T: Parse>(&self, raw: &Setting<Value>) -> Setting<T> {
         let Some(value) = raw.get() else { return raw.derive(|_| None) };
-        if let Some(why) = why_unknown(value) {
+        let items: usize = value
+            .one_or_many()
+            .iter()
+            .map(|item| item.text().map_or(1, |text| text.split(',').count()))
+            .sum();
+        if let Some(why) =
+            why_unknown(value).or((items > limits::ITEMS).then_some("it has more items than the limit"))
+        {
             self.say_unknown(raw, why);
             return raw.with(State::Unknown);
         }

@@ -31,6 +31,9 @@ pub fn migrate(sheet: &mut Migration, plan: &Plan, cni: &Cni) {
         ));
     }
     sheet.settle(values, &["tunnelProtocol"]);
+    if text(values, "tunnelPort") == "0" {
+        sheet.settle(values, &["tunnelPort"]);
+    }
     // Cilium tunnels unless told otherwise, and Bootlace would choose by itself.
     if cni.routing.as_ref().is_some_and(|routing| routing.native.is_false()) {
         *sheet.slot("routingMode") = "tunnel".into();

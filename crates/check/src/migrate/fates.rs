@@ -10,6 +10,7 @@ use crate::setting::Parse;
 use crate::value::Value;
 
 const CLOUD: &str = "Bootlace takes no addresses from a cloud's network";
+const EXPORT: &str = "Flows are not written to files";
 const MESH: &str = "Bootlace has no cluster mesh";
 const REDIRECT: &str = "Bootlace has no local redirect policies";
 
@@ -110,6 +111,9 @@ pub const CILIUM: &[(&str, Fate)] = &[
         "daemon.enableSourceIPVerification",
         LosesIfOff("Pods will not be able to send from other addresses than their own"),
     ),
+    ("hubble.export.static.enabled", Loses(EXPORT)),
+    ("hubble.export.dynamic.enabled", Loses(EXPORT)),
+    ("hubble.dropEventEmitter.enabled", Loses("Drops are not reported as Events")),
     ("operator", Needless),
 ];
 
@@ -136,7 +140,7 @@ const INERT_VALUES: &str = "affinity agent agentNotReadyTaintKey aksbyocni aliba
     prometheus rbac readinessProbe resourceQuotas rollOutCiliumPods scheduling sctp securityContext serviceAccounts \
     sessionAffinity socketLB standaloneDnsProxy startupProbe synchronizeK8sNodes sysctlfix terminationGracePeriodSeconds tls \
     tolerations tunnelSourcePortRange underlayProtocol updateStrategy upgradeCompatibility waitForKubeProxy wellKnownIdentities \
-    write-cni-conf-when-ready";
+    write-cni-conf-when-ready enableK8sTerminatingEndpoint svcSourceRangeCheck encryption.ztunnel hubble.export hubble.dropEventEmitter";
 
 /// The same for the keys of `cilium-config` and for installers' variables, by a word in their names.
 const INERT_WORDS: &str = "bpf-map bpf-policy bpf-root bpf-ct bpf-nat bpf-neigh bpf-events bpf-lb-map bpf-lb-maglev bpf-lb-dsr bpf-lb-sock \
@@ -147,7 +151,7 @@ const INERT_WORDS: &str = "bpf-map bpf-policy bpf-root bpf-ct bpf-nat bpf-neigh 
     terminating-endpoint runtime-device no-service-endpoints drift-checker dynamic-config dynamic-lifecycle source-ip-verification non-default-deny \
     unmanaged-pod http-retry http-stream packetization pmtu big-tcp preallocate tproxy session-affinity service-topology sctp debug \
     skip-unreachable well-known-identities host-port external-ips version image memory cpu deploy -max source-port-range \
-    enable-wireguard wireguard- ipsec datapath-plugins write-cni-conf default-deny log-";
+    enable-wireguard wireguard- ipsec datapath-plugins write-cni-conf default-deny log- policy-default-local-cluster arping-";
 
 /// Defaults that are neither off nor empty.
 const DEFAULTS: [(&str, &str); 2] =

@@ -189,7 +189,7 @@ impl Migration {
                     self.blockers.push(said(what))
                 }
                 Some(Fate::Blocks(what)) if is_on => self.losses.push(said(what)),
-                None if is_on && !is_inert(&name, value) => {
+                None if is_on && !is_inert(&name, value) && !is_inert(&path, value) => {
                     let group = name.split('.').next().unwrap_or("").to_owned();
                     unmatched.entry(group).or_insert((Vec::new(), &value.origin)).0.push(format!("`{name}`"));
                 }
@@ -219,7 +219,7 @@ impl Migration {
         self.settled.insert(setting.name.to_string());
         let (name, at) = (&setting.name, place(&setting.origin));
         let has_gap = value.to_json().is_none_or(|json| json.to_string().contains(GAP));
-if let Some(why) = why_unknown(value).or(has_gap.then_some("a part of it is filled in later")) {
+        if let Some(why) = why_unknown(value).or(has_gap.then_some("a part of it is filled in later")) {
             self.steps.push(format!("Set `{target}` yourself, from `{name}`{at}: {why}."));
             return false;
         }

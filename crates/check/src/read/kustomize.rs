@@ -116,8 +116,13 @@ impl Builder<'_> {
             Some(tree) => self.apply(tree, path, Vec::new(), depth + 1).into(),
             None => {
                 let below = self.objects.range(path..).take_while(|(file, _)| file.starts_with(path));
-// A folder with a kustomization of its own is built by itself.
-let below = below.filter(|(file, _)| !file.ancestors().take_while(|dir| *dir != path).any(|dir| self.kustomizations.contains_key(dir)));
+                // A folder with a kustomization of its own is built by itself.
+                let below = below.filter(|(file, _)| {
+                    !file
+                        .ancestors()
+                        .take_while(|dir| *dir != path)
+                        .any(|dir| self.kustomizations.contains_key(dir))
+                });
                 self.built.included.extend(below.clone().map(|(file, _)| file.to_path_buf()));
                 below.flat_map(|(_, objects)| objects.iter().cloned()).collect()
             }

@@ -55,8 +55,8 @@ pub struct Cluster {
     pub releases: Vec<Release>,
     /// Installations of a CNI that one of `releases` takes over from, such as a bootstrap helmfile's.
     pub first_boot: Vec<Release>,
-/// Whether its CNI is just as near to a cluster of another platform, and so may not be its own.
-pub shares_cni: bool,
+    /// Whether its CNI is just as near to a cluster of another platform, and so may not be its own.
+    pub shares_cni: bool,
     /// Kubernetes objects, kubeadm documents and kubeconfigs.
     pub objects: Vec<Value>,
 }
@@ -106,7 +106,8 @@ impl Cluster {
                 name: self.name.clone(),
                 base: self.base.clone(),
                 releases,
-                first_boot: Vec::new(), shares_cni: self.shares_cni,
+                first_boot: Vec::new(),
+                shares_cni: self.shares_cni,
                 objects: self.objects.clone(),
             }
         })

@@ -142,6 +142,12 @@ refusals:
     log: egress gateway is not supported in
     fix: turn one of them off
     source: pkg/egressgateway/manager.go
+  - says: Cilium cannot write its iptables rules
+    kind: host-problem
+    effect: true
+    log: [failed to install iptables rules, failed to remove old backup rules, iptables rules full reconciliation failed, cannot install static proxy rules]
+    fix: see the command that the line quotes; load the module of its match, or remove the `OLD_CILIUM` chains that another iptables version left
+    source: pkg/datapath/iptables/iptables.go
   - says: Cilium's L7 proxy needs its iptables rules
     when: [not installIptablesRules, l7Proxy, not bpf.tproxy]
     versions: "<1.16"

@@ -4,6 +4,10 @@ subject: flannel
 defaults:
   EnableIPv4: true
 refusals:
+  - says: Flannel runs dual-stack on a node that has no IPv6 pod CIDR
+    log: flannel/pkg/ip.FromIP6Net
+    fix: delete the Node and let it register again; a pod CIDR cannot be added later
+    source: https://github.com/k3s-io/k3s/issues/9569
   - says: Flannel's network does not hold the cluster's pod range
     when: [$pods outside value(Network) or $pods outside value(IPv6Network)]
     log: specified in the flannel net config doesn't contain

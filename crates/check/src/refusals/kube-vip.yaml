@@ -61,6 +61,15 @@ refusals:
     severity: warning
     fix: set `svc_enable` to "false"
     source: pkg/kubevip/config_envvar.go
+  - says: kube-vip is given no device or no address to write a manifest for
+    log: [No interface is specified for kube-vip to bind to, No address is specified for kube-vip]
+    fix: give `--interface` and `--address`
+    source: cmd/kube-vip-kubeadm.go
+  - says: kube-vip may not change the node's sysctls, since its container is not privileged
+    kind: host-problem
+    log: "rp_filter*read-only file system"
+    fix: set `net.ipv4.conf.all.rp_filter` on the node, or run kube-vip privileged
+    source: https://github.com/kube-vip/kube-vip/issues/1747
   - says: kube-vip has no rights to its lease
     kind: boot-cycle
     log: ["plndr*cannot get resource *leases"]

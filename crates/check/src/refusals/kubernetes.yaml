@@ -180,3 +180,11 @@ refusals:
     log: [".0.1:443: i/o timeout", ".0.1:443: connect: no route to host", ".0.1:443: connect: connection refused", ".0.1:443: connect: network is unreachable"]
     fix: see that kube-proxy or its replacement runs on that node, that the pod range overlaps no other, and that no firewall stops pods or the tunnel
     source: pkg/kubelet/kubelet_pods.go
+---
+component: kubectl
+repository: github.com/kubernetes/kubernetes
+refusals:
+  - says: an object is applied before the CRD of its kind, or in a version that the CRD does not serve
+    log: no matches for kind * in version
+    fix: install the operator or the CRDs first, wait until they are established, and check the `apiVersion`
+    source: staging/src/k8s.io/apimachinery/pkg/api/meta/errors.go

@@ -2,6 +2,10 @@ component: MetalLB
 repository: github.com/metallb/metallb
 subject: metallb
 refusals:
+  - says: an advertisement aggregates to a range that is larger than its pool
+    log: invalid aggregation length
+    fix: make `aggregationLength` at least the pool's prefix length
+    source: internal/config/config.go
   - says: MetalLB and k3s's ServiceLB overwrite each other's addresses on every Service
     when: [not loadBalancerClass, $servicelb]
     kind: cni-conflict

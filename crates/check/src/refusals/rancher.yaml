@@ -80,6 +80,14 @@ refusals:
     log: can't set node-external-ip while using cloud provider
     fix: remove `node-external-ip`
     source: https://github.com/rancher/rke2/blob/master/pkg/rke2/rke2.go
+  - says: the command does not know a flag or a key of its config; an agent takes none that is for servers
+    log: "Incorrect Usage*flag provided but not defined"
+    fix: see `--help` of `server` or `agent` for the version in use, and drop or rename it
+    source: https://docs.k3s.io/cli/agent
+  - says: a config file is not YAML
+    log: 'level=fatal msg="yaml: '
+    fix: run `bootlace check` on `/etc/rancher`, which names the file and the line
+    source: pkg/configfilearg/parser.go
   - says: the servers disagree on a setting that all must share
     log: [critical configuration value mismatch, critical configuration mismatched]
     fix: give every server the same ranges, `flannel-backend`, `cluster-domain` and `disable-*` settings; the line before names the one that differs

@@ -73,6 +73,11 @@ refusals:
     log: but it is not a shared*mount
     fix: run `mount --make-rshared /` on the node at each boot
     source: internal/cri/opts/spec_linux_opts.go
+  - says: a CNI plugin crashes or is killed before it answers
+    kind: host-problem
+    log: [netplugin failed with no error message, "netplugin failed: *panic"]
+    fix: run the plugin in `/opt/cni/bin` by hand on that node; see that it is built for the node's processor, and has memory
+    source: https://github.com/containernetworking/cni/blob/main/pkg/invoke/raw_exec.go
   - says: the runtime cannot give a pod its network
     kind: cni-config-missing
     effect: true

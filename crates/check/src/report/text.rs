@@ -75,6 +75,10 @@ fn wrap(text: &str) -> String {
     out
 }
 
+fn is_too_long(span: &Span) -> bool {
+    span.source.line_range(span.line()).len() > crate::limits::LINE_BYTES
+}
+
 fn groups(finding: &Finding, name_cluster: bool) -> Vec<Group<'static>> {
     let level = match finding.severity {
         Severity::Error => Level::ERROR,
@@ -86,7 +90,7 @@ fn groups(finding: &Finding, name_cluster: bool) -> Vec<Group<'static>> {
         by_file(finding.labels.iter().enumerate().map(|(n, label)| (&label.span, (n, &label.text))))
     {
         let first = labels[0].0;
-        if finding.hides_source {
+        if finding.hides_source || labels.iter().any(|(span, _)| is_too_long(span)) {
             main =
                 main.element(Origin::path(clean(&file.name)).line(first.line()).char_column(first.column()));
             continue;
@@ -116,7 +120,7 @@ fn groups(finding: &Finding, name_cluster: bool) -> Vec<Group<'static>> {
     let main = main.elements(remarks);
     let Some(help) = &finding.help else { return vec![main] };
     let patches = fix::patches(finding);
-    if patches.is_empty() {
+    if patches.is_empty() || patches.iter().any(|patch| is_too_long(&patch.span)) {
         let layout: String =
             finding.layout.iter().map(|(name, value)| format!("\n  {}: {value}", clean(name))).collect();
         return vec![main.element(Level::HELP.message(wrap(help) + &layout))];

@@ -21,6 +21,7 @@ pub fn check(world: &World, plan: &Plan) {
     for pool in &balancer.pools {
         unreadable(world, pool);
         unannounced(world, plan, pool);
+        aggregated(world, pool);
     }
     for name in balancer.missing_pools.iter().filter(|name| why_unknown(name).is_none()) {
         let message = format!(
@@ -65,6 +66,29 @@ fn unreadable(world: &World, pool: &Pool) {
                 finding.label(&written.origin, "").help("write a CIDR, or two whole addresses as FIRST-LAST"),
             ),
             _ => {}
+        }
+    }
+}
+
+fn aggregated(world: &World, pool: &Pool) {
+    for (length, is_v4) in &pool.aggregations {
+        let Some(bits) = length.text().and_then(|text| text.parse::<u8>().ok()) else { continue };
+        let ranges = pool
+            .addresses
+            .iter()
+            .filter_map(|written| Some((crate::net::parse_range(written.text()?)?, written)));
+        for (range, written) in
+            ranges.filter(|(range, _)| range.addr().is_ipv4() == *is_v4 && bits < range.prefix_len())
+        {
+            let message = format!("MetalLB refuses to advertise a /{bits} for {range}, which is smaller");
+            let finding = Finding::error(Kind::InvalidValue, message)
+                .label(&length.origin, "")
+                .label(&written.origin, "");
+            world.report(
+                finding
+                    .log(format!("invalid aggregation length {bits}"))
+                    .help(format!("aggregate to /{} at most", range.prefix_len())),
+            );
         }
     }
 }

@@ -118,9 +118,11 @@ pub fn scan(files: &Rc<Files>) -> Result<Found, Error> {
     let mut indirect = std::mem::take(&mut scan.indirect).read(files, &mut scan.found);
     indirect.documents.drain(..).for_each(|document| scan.sort_indirect(files, document));
     let mut found = scan.found;
-// Other roles borrow the names of Kubespray's groups.
-let homes: HashSet<&Path> = found.fragments.iter().map(|fragment| &*fragment.home).collect();
-found.ansible.retain(|project| !project.is_by_group_names_alone() || !project.home.ancestors().any(|dir| homes.contains(dir)));
+    // Other roles borrow the names of Kubespray's groups.
+    let homes: HashSet<&Path> = found.fragments.iter().map(|fragment| &*fragment.home).collect();
+    found.ansible.retain(|project| {
+        !project.is_by_group_names_alone() || !project.home.ancestors().any(|dir| homes.contains(dir))
+    });
     found.talos = talos::clusters(files, &scan.talos);
     let mut used = objects::load(files, &scan.trees, &mut found);
     used.extend(

@@ -125,8 +125,10 @@ pub fn load(files: &Files, trees: &[Value], found: &mut Found) -> HashSet<PathBu
     found.releases.extend(releases);
     load_other_releases(files, trees, found);
     // Cilium's pre-flight check is the same chart without the agent.
-found.releases.retain(|release| release.values.lookup("preflight.enabled").get().and_then(Value::flag) != Some(true));
-built.included
+    found.releases.retain(|release| {
+        release.values.lookup("preflight.enabled").get().and_then(Value::flag) != Some(true)
+    });
+    built.included
 }
 
 fn place(origin: &Origin) -> String {
@@ -148,10 +150,11 @@ fn load_other_releases(files: &Files, trees: &[Value], found: &mut Found) {
     for tree in trees {
         let listed = ["helmCharts", "releases"].iter().flat_map(|key| tree.items_at(key));
         for entry in listed {
-let Some(mut release) = release::from_list_entry(entry, files) else { continue };
-let inherited = entry.at("inherit").or(tree.at("defaultInherit")).or(entry.at("valuesTemplate"));
-inherited.into_iter().for_each(|from| release.values = release.values.incomplete(&from.origin));
-found.releases.push(release); }
+            let Some(mut release) = release::from_list_entry(entry, files) else { continue };
+            let inherited = entry.at("inherit").or(tree.at("defaultInherit")).or(entry.at("valuesTemplate"));
+            inherited.into_iter().for_each(|from| release.values = release.values.incomplete(&from.origin));
+            found.releases.push(release);
+        }
         let path = tree.origin.path();
         match tree.text_at("kind") {
             "" if lower_name(path) == "chart.yaml" => match release::from_chart(tree, files) {

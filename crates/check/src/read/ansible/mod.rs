@@ -256,9 +256,13 @@ impl Project {
     }
 
     /// Whether nothing but the inventory's groups says that Kubespray installs it.
-pub fn is_by_group_names_alone(&self) -> bool { self.installer == Installer::Kubespray && self.versions == Versions::ANY && self.hosts.first().is_some_and(|host| !host.lookup("kube_network_plugin").is_written()) }
+    pub fn is_by_group_names_alone(&self) -> bool {
+        self.installer == Installer::Kubespray
+            && self.versions == Versions::ANY
+            && self.hosts.first().is_some_and(|host| !host.lookup("kube_network_plugin").is_written())
+    }
 
-/// The hosts of a group, in the order in which Ansible goes through them.
+    /// The hosts of a group, in the order in which Ansible goes through them.
     fn members(&self, group: &str) -> Vec<&Vars> {
         let position = |n: usize| {
             self.inventory.hosts[n]

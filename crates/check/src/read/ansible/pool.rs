@@ -13,7 +13,8 @@ use crate::value::{Origin, Value};
 use crate::{limits, redact};
 
 /// Names that Ansible, a loop or a vault may define.
-const DEFINED_ELSEWHERE: [&str; 8] = [ "hostvars", "group", "inventory_", "vault_", "lookup", "query", "role_", "item"];
+const DEFINED_ELSEWHERE: [&str; 8] =
+    ["hostvars", "group", "inventory_", "vault_", "lookup", "query", "role_", "item"];
 
 /// Weakest first.
 #[derive(Clone, Copy, PartialEq)]
@@ -89,7 +90,7 @@ impl Pool {
                     Value::list(self.server_groups.iter().map(|group| Value::string(group, origin)), origin)
                 }
                 _ if name.starts_with("ansible_") => return unknown("that differs from host to host"),
-_ if DEFINED_ELSEWHERE.iter().any(|prefix| name.starts_with(prefix)) => {
+                _ if DEFINED_ELSEWHERE.iter().any(|prefix| name.starts_with(prefix)) => {
                     return self
                         .variable(name, from)
                         .or_else(|| unknown("that is known only when Ansible runs"));

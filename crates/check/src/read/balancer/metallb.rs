@@ -86,6 +86,14 @@ pub fn read(balancer: &mut Balancer, objects: &[Value]) {
         let own: Vec<_> = announcers.iter().filter(|(_, spec, listed, _)| covers(spec, listed)).collect();
         let by = |kind: &str| own.iter().any(|(advertisement, ..)| advertisement.text_at("kind") == kind);
         (pool.l2, pool.bgp) = (by("L2Advertisement"), by("BGPAdvertisement"));
+        for (key, is_v4) in [("aggregationLength", true), ("aggregationLengthV6", false)] {
+            let lengths = own.iter().filter_map(|(_, spec, ..)| spec.at(key));
+            pool.aggregations.extend(
+                lengths
+                    .min_by_key(|length| length.text().and_then(|text| text.parse::<u8>().ok()))
+                    .map(|length| (length.clone(), is_v4)),
+            );
+        }
         let on_link =
             own.iter().filter(|(advertisement, ..)| advertisement.text_at("kind") == "L2Advertisement");
         let devices = agreed(on_link.map(|(_, spec, ..)| {

@@ -12,7 +12,7 @@ use crate::plan::{App, Plan};
 use crate::refusals::Subject;
 use crate::setting::{Layers, Lookup};
 use crate::syntax::embedded;
-use crate::value::Value;
+use crate::value::{Origin, Value};
 
 /// The annotations by which a Service asks for addresses.
 const REQUESTS: [&str; 6] = [
@@ -79,6 +79,24 @@ pub fn read(plan: &Plan, releases: &[Release]) -> Balancer {
         });
         balancer.pins.extend(addresses.map(|address| (service.text_at("metadata.name").to_owned(), address)));
     }
+    let unread = past_the_limit(&balancer, objects);
+    balancer.leftovers.extend(unread.map(|origin| {
+        (format!("pools, addresses or peers past the first {}, if there are more", limits::ADD_ONS), origin)
+    }));
     balancer.peers.truncate(limits::ADD_ONS);
     balancer
+}
+
+fn past_the_limit(balancer: &Balancer, objects: &[Value]) -> Option<Origin> {
+    let pool = balancer.pools.get(limits::ADD_ONS - 1).map(|pool| pool.origin.clone());
+    let peer = balancer.peers.get(limits::ADD_ONS - 1).map(|peer| peer.origin.clone());
+    let address = || {
+        objects
+            .iter()
+            .flat_map(|object| {
+                ["spec.addresses", "spec.blocks", "spec.cidrs"].map(|path| object.items_at(path))
+            })
+            .find_map(|list| Some(list.get(limits::ADD_ONS)?.origin.clone()))
+    };
+    pool.or(peer).or_else(address)
 }

@@ -277,7 +277,7 @@ fn kube_vip(arguments: &[Value], origin: &Origin) -> Release {
 }
 
 /// The manifests that projects publish for `kubectl apply -f URL`.
-fn published_manifest(url: &Value, effects: &mut Effects) {
+pub fn published_manifest(url: &Value, effects: &mut Effects) {
     let Some(text) = url.text().filter(|text| text.starts_with("http")) else { return };
     let file = text.rsplit('/').next().unwrap_or("");
     let app = match file {

@@ -102,7 +102,7 @@ pub fn merge<'a>(trees: impl IntoIterator<Item = &'a Value>) -> Option<Value> {
                         &entry.value.origin,
                     );
                     earlier.slot = None;
-                    earlier.value = match items.len() > limits::APPENDED {
+                    earlier.value = match items.len() > limits::ITEMS {
                         true => Value::unknown("it is past the limit on appended items", origin),
                         false => Value::list(items, origin),
                     };

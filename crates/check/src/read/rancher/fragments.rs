@@ -74,11 +74,16 @@ fn by_home(fragments: Vec<Fragment>) -> BTreeMap<PathBuf, Vec<Fragment>> {
     own.into_iter().for_each(|fragment| homes.entry(fragment.home.clone()).or_default().push(fragment));
     for fragment in shared {
         // The inventories lie in the project's folder, or beside it.
-let within = |dir: &Path| {
-let below = homes.range(dir.to_owned()..).take_while(|(home, _)| home.starts_with(dir)).take(limits::VARIANTS);
-let own = below.filter(|(home, own)| own[0].scope == Scope::Inventory || **home == fragment.home);
-Some(own.map(|(home, _)| home.clone()).collect::<Vec<_>>()).filter(|homes| !homes.is_empty()) };
-let below = fragment.home.ancestors().take(2).find_map(within).unwrap_or_else(|| vec![fragment.home.clone()]);
+        let within = |dir: &Path| {
+            let below = homes
+                .range(dir.to_owned()..)
+                .take_while(|(home, _)| home.starts_with(dir))
+                .take(limits::VARIANTS);
+            let own = below.filter(|(home, own)| own[0].scope == Scope::Inventory || **home == fragment.home);
+            Some(own.map(|(home, _)| home.clone()).collect::<Vec<_>>()).filter(|homes| !homes.is_empty())
+        };
+        let below =
+            fragment.home.ancestors().take(2).find_map(within).unwrap_or_else(|| vec![fragment.home.clone()]);
         below.into_iter().for_each(|home| homes.entry(home).or_default().push(fragment.clone()));
     }
     homes

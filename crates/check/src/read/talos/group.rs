@@ -72,6 +72,12 @@ pub fn clusters(files: &Files, documents: &[Value]) -> Vec<Cluster> {
             clusters.extend(of_documents(home, own.collect()));
         }
     }
+    // A `templates` folder beside a real cluster is what that was once made from.
+    let is_template =
+        |cluster: &Cluster| files.folder_among(&cluster.home.join("_"), &["templates"]).is_some();
+    if !clusters.iter().all(is_template) {
+        clusters.retain(|cluster| !is_template(cluster));
+    }
     clusters
 }
 

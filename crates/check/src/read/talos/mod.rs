@@ -5,7 +5,7 @@ mod group;
 
 use std::net::IpAddr;
 
-use super::{Draft, Release, addons};
+use super::{Draft, Release, addons, command};
 use crate::net::{self, Endpoint};
 use crate::plan::{App, Install, Node, Plan, Role, Runs, Vip};
 use crate::platform::Platform;
@@ -53,8 +53,14 @@ pub fn draft(world: &World, cluster: &Cluster) -> Draft {
     plan.pods = range("cluster.network.podSubnets", "10.244.0.0/16");
     plan.services = range("cluster.network.serviceSubnets", "10.96.0.0/12");
     plan.dns = world.read(&config, "machine.kubelet.clusterDNS");
-// Nothing says that two patches in one folder are applied together.
-if cluster.is_generated && !cluster.lists_all_nodes && plan.services.is_written() && plan.dns.origin.path() != plan.services.origin.path() { plan.dns = plan.dns.with(State::Unset); }
+    // Nothing says that two patches in one folder are applied together.
+    if cluster.is_generated
+        && !cluster.lists_all_nodes
+        && plan.services.is_written()
+        && plan.dns.origin.path() != plan.services.origin.path()
+    {
+        plan.dns = plan.dns.with(State::Unset);
+    }
     plan.endpoint = world.read(&config, "cluster.controlPlane.endpoint");
     let image = cluster.config.text_at("cluster.apiServer.image").rsplit(':').next().unwrap_or("");
     plan.kubernetes =
@@ -121,6 +127,13 @@ fn choose_cni(world: &World, draft: &mut Draft, config: &Layers) {
     let name = world.read::<String>(config, "cluster.network.cni.name").or(default.into(), "Talos");
     if name.is("flannel") {
         draft.releases.push(Release::new(App::OtherCni("Flannel"), &name.origin, Install::Bundled));
+    } else if name.is("custom") {
+        let mut effects = command::Effects::default();
+        for url in config.lookup("cluster.network.cni.urls").get().map_or(&[][..], Value::items) {
+            command::published_manifest(url, &mut effects);
+        }
+        draft.releases.extend(effects.releases);
+        draft.objects.extend(effects.documents);
     } else if name.is("none")
         && config.lookup("cluster.extraManifests").is_unset()
         && config.lookup("cluster.inlineManifests").is_unset()

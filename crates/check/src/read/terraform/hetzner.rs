@@ -141,7 +141,9 @@ fn server_config(
     match plugin.get().map(String::as_str) {
         Some("flannel") if platform == Platform::Rke2 => config.supply(MODULE, &[(key, "flannel")]),
         Some("flannel") => {}
-        Some("cilium" | "calico") => config.supply(MODULE, &[(key, "none"), ("disable-network-policy", "true")]),
+        Some("cilium" | "calico") => {
+            config.supply(MODULE, &[(key, "none"), ("disable-network-policy", "true")])
+        }
         _ => config.pass(key, plugin.with(crate::setting::State::Unknown)),
     }
     for (key, argument) in [

@@ -154,6 +154,10 @@ struct Pool {
 }
 
 impl Project {
+    pub fn origin(&self) -> Origin {
+        self.call.origin()
+    }
+
     pub fn draft(&self, world: &World) -> Draft {
         let mut draft = if self.product == Product::Hetzner {
             hetzner::draft(world, self)
@@ -161,7 +165,7 @@ impl Project {
             openstack::draft(world, self)
         };
         draft.objects.extend(self.manifests.iter().cloned());
-        draft.plan.origin = self.call.origin();
+        draft.plan.origin = self.origin();
         // These two variables say whether kube-proxy is on, where RKE2 and k3s say whether it is off.
         let switches = ["enable_kube_proxy", "ff_with_kubeproxy"].map(|name| self.call.lookup(name));
         if let Some(on) = switches.iter().find(|on| on.name == draft.plan.kube_proxy.name) {
