@@ -106,7 +106,11 @@ fn from_a_cni_with_its_own_pool_node_by_node_and_keeping_the_load_balancers_addr
         serve_by_stand_in(lab, frontends, &pods[1])?;
         all_reachable(&pods, "at the start")?;
 
-        let mut values = json!({"ipam": {"pool": [Family::V4.pod_range()]}});
+        let spare =
+            format!("insert rule ip old leaving ct status ! dnat ip daddr {} return", Family::V4.pod_range());
+        lab.nodes().iter().try_for_each(|node| node.net()?.nft(&spare).map(drop))?;
+        let mut values =
+            json!({"ipam": {"pool": [Family::V4.pod_range()]}, "ipv4NativeRoutingCIDR": "10.99.0.0/16"});
         lab.install(&values)?;
         wait_for("`doctor` to name the port", || {
             let report = lab.bootlace()?.arg("doctor").outcome()?.text();
