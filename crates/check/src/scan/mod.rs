@@ -16,6 +16,7 @@ use crate::files::Files;
 use crate::read::ansible::inventory::{self, Inventory};
 use crate::read::ansible::{self, Installer, tasks};
 use crate::read::rancher::config;
+use crate::read::release::{Release, Standing};
 use crate::read::{kustomize, talos, terraform};
 use crate::source::{Source, extension, file_name, is_yaml, lower_name};
 use crate::syntax::yaml;
@@ -141,11 +142,24 @@ pub fn scan(files: &Rc<Files>) -> Result<Found, Error> {
         )
     });
     found.releases.retain(|release| is_free(&release.origin));
+    demote_templates(&mut found.releases);
     found.node_configs.retain(|(_, tree)| is_free(&tree.origin));
     found.fragments.retain(|fragment| found.ansible.is_empty() || is_free(&fragment.config.origin));
     found.broken.dedup_by(|a, b| a.span == b.span);
     leftovers::note(files, &scan.suspects, &used, &retired, &mut found);
     Ok(found)
+}
+
+/// Beside a GitOps release that is written out, a template of one is for the first boot.
+fn demote_templates(releases: &mut [Release]) {
+    let (templates, written): (Vec<_>, Vec<_>) = releases
+        .iter_mut()
+        .filter(|release| release.standing == Standing::GitOps)
+        .partition(|release| TEMPLATES.contains(&&*extension(release.origin.path())));
+    let apps: HashSet<_> = written.iter().map(|release| release.app).collect();
+    for release in templates.into_iter().filter(|release| apps.contains(&release.app)) {
+        release.standing = Standing::Mentioned;
+    }
 }
 
 /// Checkouts of Kubespray and copies of the RKE2 role, whose tasks and templates have readers of their own.
