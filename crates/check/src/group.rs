@@ -22,6 +22,8 @@ use crate::value::{Origin, Value};
 const COMMON_WORDS: &str =
     "yaml yml ini config values etc var lib rancher rke2 k3s server kubernetes cluster clusters inventory";
 
+const TOO_MANY: &str = "from here on, it has more clusters than the limit";
+
 /// A file that describes no cluster by itself.
 struct Part<'a> {
     origin: &'a Origin,
@@ -70,6 +72,9 @@ struct Sorter {
     all_words: HashSet<String>,
     /// The clusters in and below each folder.
     below: HashMap<PathBuf, Vec<usize>>,
+    /// How many clusters each file's parts have founded.
+    founded: HashMap<PathBuf, usize>,
+    not_read: Vec<Finding>,
 }
 
 fn words(path: &Path) -> HashSet<String> {
@@ -238,7 +243,14 @@ impl Sorter {
             // A part without rivals joins the cluster that another has just founded.
             let outlook = part.rival.is_none().then(|| self.outlook(part)).flatten();
             *near = outlook.map_or(Vec::new(), |outlook| self.nearest(&outlook));
-            if near.is_empty() {
+            if !near.is_empty() {
+                continue;
+            }
+            let founded = self.founded.entry(part.values.path().to_owned()).or_default();
+            *founded += 1;
+            if *founded == limits::FOUNDERS + 1 {
+                self.not_read.push(Finding::not_read(part.values, TOO_MANY));
+            } else if *founded <= limits::FOUNDERS {
                 let home = part.origin.path();
                 near.push(self.add(files.name(part.values.path()), home, Base::Unseen(part.origin.clone())));
             }
@@ -305,10 +317,7 @@ fn limit<T>(founders: &mut Vec<T>, origin: impl Fn(&T) -> Origin, not_read: &mut
         let places = in_file.entry(origin.path().to_owned()).or_default();
         let next = places.len();
         let n = *places.entry(origin.span().map(|at| at.start)).or_insert(next);
-        not_read.extend(
-            (n == limits::FOUNDERS)
-                .then(|| Finding::not_read(&origin, "from here on, it has more clusters than the limit")),
-        );
+        not_read.extend((n == limits::FOUNDERS).then(|| Finding::not_read(&origin, TOO_MANY)));
         n < limits::FOUNDERS
     });
 }
@@ -368,6 +377,7 @@ pub fn clusters(files: &Files, mut found: Found, not_read: &mut Vec<Finding>) ->
     sorter.place_objects(files, &founders);
     sorter.place_releases(files, &other_releases);
     sorter.place_objects(files, &other_objects);
+    not_read.append(&mut sorter.not_read);
     sorter.clusters.into_iter().flat_map(|cluster| variants(cluster, not_read)).collect()
 }
 

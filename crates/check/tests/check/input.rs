@@ -123,6 +123,17 @@ fn evaluation_past_its_limits_leaves_the_value_unknown() {
 }
 
 #[test]
+fn one_file_founds_a_limited_number_of_clusters() {
+    let kubeadm = "apiVersion: kubeadm.k8s.io/v1beta3\nkind: ClusterConfiguration\n";
+    for document in [kubeadm, "routingMode: tunnel\n"] {
+        let text = format!("---\n{document}").repeat(40);
+        let report = Project::new(&tree(&[("values.yaml", &text)])).check();
+        assert_eq!(report.clusters.len(), 16);
+        assert!(report.to_text(false).contains("more clusters than the limit"));
+    }
+}
+
+#[test]
 fn unrelated_files_are_no_cluster() {
     let files = [
         ("config.yaml", "server: https://example.org\ntoken: x\n"),
