@@ -1,12 +1,14 @@
 //! Pod blocks that hold a machine's address, the routes that a cloud refuses for them, and the pods that suffer.
 
+use std::collections::HashMap;
+
 use super::{Snapshot, components, logs};
 use crate::finding::{Finding, Kind, count, some_of};
-use crate::net;
 use crate::plan::Plan;
 use crate::read::of_kind;
 use crate::rules::layout::{self, Use};
 use crate::value::Value;
+use crate::{limits, net};
 
 /// The cloud's own words on a node's route, from an Event.
 fn refusals(snapshot: &Snapshot) -> Vec<(&str, &Value)> {
@@ -27,25 +29,37 @@ fn refusals(snapshot: &Snapshot) -> Vec<(&str, &Value)> {
 
 pub fn explain(snapshot: &Snapshot, plan: &Plan, findings: &mut Vec<Finding>) {
     let (machines, refusals) = (layout::machines(plan), refusals(snapshot));
+    let (mut hosts, networks): (Vec<&Use>, Vec<&Use>) =
+        machines.iter().partition(|machine| net::host_bits(machine.range) == 0);
+    hosts.sort_by_key(|host| host.range.addr());
+    let nodes: HashMap<&str, _> = plan.nodes.iter().map(|node| (&*node.name, node)).collect();
     let blocks_are_used = plan.cnis.iter().all(|cni| cni.pool.is_unset());
-    let is_reported = |findings: &[Finding]| findings.iter().any(|finding| finding.kind == Kind::CidrOverlap);
-    let others = plan
-        .nodes
-        .iter()
-        .filter(|node| blocks_are_used && refusals.iter().all(|(name, _)| *name != node.name));
+    let is_reported = findings.iter().any(|finding| finding.kind == Kind::CidrOverlap);
+    let others = plan.nodes.iter().filter(|node| {
+        blocks_are_used && refusals.binary_search_by_key(&&*node.name, |(name, _)| name).is_err()
+    });
     let unrefused: Vec<(&str, Option<&Value>)> =
-        others.filter(|_| !is_reported(findings)).map(|node| (&*node.name, None)).collect();
+        others.filter(|_| !is_reported).map(|node| (&*node.name, None)).collect();
     let mut own = Vec::new();
     for (name, refusal) in refusals.iter().map(|(name, message)| (*name, Some(*message))).chain(unrefused) {
+        if own.len() == limits::FINDINGS {
+            break;
+        }
         let words = refusal.and_then(Value::text).unwrap_or("");
-        let node = plan.nodes.iter().find(|node| node.name == name);
+        let node = nodes.get(name).copied();
         let Some(block) = node
             .and_then(|node| node.block.get().copied())
             .or_else(|| words.split(' ').find_map(net::parse_range))
         else {
             continue;
         };
-        let hits: Vec<&Use> = machines.iter().filter(|machine| net::overlap(block, machine.range)).collect();
+        let within = hosts[hosts.partition_point(|host| host.range.addr() < block.network())..].iter();
+        let hits: Vec<&Use> = networks
+            .iter()
+            .filter(|network| net::overlap(block, network.range))
+            .chain(within.take_while(|host| block.contains(&host.range)))
+            .copied()
+            .collect();
         let mut finding = match (hits.first(), refusal) {
             (Some(hit), _) => Finding::error(
                 Kind::CidrOverlap,
