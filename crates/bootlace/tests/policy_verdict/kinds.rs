@@ -77,6 +77,12 @@ fn rules_may_refer_to_services_and_cidr_groups() {
 }
 
 #[test]
+fn a_label_that_no_pod_can_have_gives_no_verdict() {
+    let policy = of_cart("egress: []").replace("{app: cart}", "{app: cart.}");
+    expect(verdict(&policy, TO_DB), 2, "\"cart.\" is no valid value");
+}
+
+#[test]
 fn a_rule_that_is_not_enforced_allows_nothing_and_says_so() {
     let policy = of_cart(
         "egress: [{toEndpoints: [{}], toPorts: [{ports: [{port: '5432'}], rules: {http: [{path: /}]}}]}]",

@@ -123,11 +123,15 @@ fn check_policy(policy: &Value) -> anyhow::Result<()> {
     if is_plain { check_fields(policy).context("it is no valid NetworkPolicy") } else { Ok(()) }
 }
 
+/// Or a label that no object can have.
 fn template_word(value: &Value) -> Option<&str> {
     match value {
         Value::String(text) => ["${", "{{"].iter().any(|mark| text.contains(mark)).then_some(text),
         Value::Array(items) => items.iter().find_map(template_word),
-        Value::Object(fields) => fields.values().find_map(template_word),
+        Value::Object(fields) => fields.iter().find_map(|(key, value)| match &**key {
+            "matchLabels" | "matchExpressions" => placeholder(value),
+            _ => template_word(value),
+        }),
         _ => None,
     }
 }
