@@ -116,7 +116,7 @@ impl<'a> Expander<'a> {
 
     /// Sweeps the ports, and decides wherever a rule's range starts or ends.
     fn steps(&self, matching: &BTreeMap<usize, Match>, ports: &Ports) -> Steps {
-        let mut edges: BTreeMap<u32, Vec<((usize, Match), i32)>> = BTreeMap::from([(0, Vec::new())]);
+        let mut edges = BTreeMap::from([(0, Vec::new())]);
         for (&position, &is_match) in matching {
             for (range, certainty) in
                 self.set.rules[position].ports.iter().flat_map(|port| ranges(port, ports))

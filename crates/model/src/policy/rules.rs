@@ -51,13 +51,16 @@ impl SubjectKey {
     }
 }
 
+/// A subject in one direction.
+pub type Side = (SubjectKey, Direction);
+
 /// The outcome for a node's subjects.
 #[derive(Default)]
 pub struct Gathered {
     /// A subject has none for a direction that no policy affects.
-    pub sets: HashMap<(SubjectKey, Direction), RuleSet>,
+    pub sets: HashMap<Side, RuleSet>,
     /// The policies that select a subject, each with those subjects and with why it is not admitted.
-    pub relevant: BTreeMap<PolicyName, (Vec<(SubjectKey, Direction)>, Option<Refusal>)>,
+    pub relevant: BTreeMap<PolicyName, (Vec<Side>, Option<Refusal>)>,
     /// The rules that depend on Services, as written and as resolved.
     pub of_services: Vec<(Rule, Rule)>,
 }

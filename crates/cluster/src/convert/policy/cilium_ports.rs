@@ -81,13 +81,15 @@ struct IcmpField {
     r#type: Value,
 }
 
+type DnsRule = (Vec<Port>, Condition);
+
 /// The ports without a condition, or `None` if the rule lists none at all. Then those with DNS rules.
 pub(super) fn lower(
     lowering: &mut Lowering,
     place: &str,
     may_look_up: bool,
     WirePorts { to_ports, icmps, authentication }: WirePorts,
-) -> (Option<Partial<Port>>, Vec<(Vec<Port>, Condition)>) {
+) -> (Option<Partial<Port>>, Vec<DnsRule>) {
     let (to_ports, icmps) = (to_ports.unwrap_or_default(), icmps.unwrap_or_default());
     if authentication.is_some_and(|it| it["mode"] != "disabled") {
         lowering.unsupported::<()>(place, "authentication");
