@@ -1,7 +1,6 @@
 //! Rules that deny, and rules by name: whatever goes wrong, they let nothing more through.
 
 use std::net::Ipv4Addr;
-use std::thread;
 
 use bootlace_datapath::bpf::{DnsMaps, WriteError};
 use bootlace_datapath::uptime;
@@ -13,7 +12,10 @@ use bootlace_model::policy::names::Record;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::policy::{FAR_CLIENT, NO_EGRESS, NO_INGRESS, assert_verdicts, enforce, is, isolate, shop};
+use super::policy::{
+    FAR_CLIENT, NO_EGRESS, NO_INGRESS, assert_switches_atomically, assert_verdicts, enforce, is, isolate,
+    shop,
+};
 use super::*;
 use crate::fixture::addresses::{InFamily, pod};
 use crate::fixture::bench::Hook::*;
@@ -92,21 +94,7 @@ fn a_half_applied_change_never_passes_a_denial() {
     on_the_bench(|bench| {
         let others = json!([{"fromEntities": ["world"]}, {"fromEndpoints": [is(POD)]}]);
         let sets = [shop(&[admin_denial(POD)]), shop(&[deny(NEIGHBOUR, others)])];
-        let (allowed, denied) =
-            (Packet::first(Tcp, FAR_CLIENT, BACKEND), Packet::first(Tcp, CLIENT, BACKEND));
-        let mut enforcer = Enforcer::new(&bench.node);
-        enforcer.enforce(&sets[0]).unwrap();
-        thread::scope(|scope| {
-            let changes = sets.iter().cycle().take(if is_emulated() { 20 } else { 1000 });
-            let writer = scope.spawn(|| changes.for_each(|set| enforcer.enforce(set).unwrap()));
-            while !writer.is_finished() {
-                bench.flush_conntrack();
-                assert_verdicts(
-                    bench,
-                    &[(FromUplink, &allowed, Delivered(NEIGHBOUR)), (FromPod(POD), &denied, NO_INGRESS)],
-                );
-            }
-        });
+        assert_switches_atomically(bench, &sets);
     });
 }
 

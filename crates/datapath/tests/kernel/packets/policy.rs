@@ -282,6 +282,24 @@ fn audit_mode_counts_each_flow_once_and_lets_it_through() {
     });
 }
 
+/// While the two sets take turns, the far pod must always reach the neighbour, and the near one never.
+pub fn assert_switches_atomically(bench: &mut Bench, sets: &[Cluster; 2]) {
+    let (allowed, denied) = (Packet::first(Tcp, FAR_CLIENT, BACKEND), Packet::first(Tcp, CLIENT, BACKEND));
+    let mut enforcer = Enforcer::new(&bench.node);
+    enforcer.enforce(&sets[0]).unwrap();
+    thread::scope(|scope| {
+        let changes = sets.iter().cycle().take(if is_emulated() { 20 } else { 1000 });
+        let writer = scope.spawn(|| changes.for_each(|set| enforcer.enforce(set).unwrap()));
+        while !writer.is_finished() {
+            bench.flush_conntrack();
+            assert_verdicts(
+                bench,
+                &[(FromUplink, &allowed, Delivered(NEIGHBOUR)), (FromPod(POD), &denied, NO_INGRESS)],
+            );
+        }
+    });
+}
+
 /// Both sets allow one packet and deny another, under different IDs. Any mixture of the two would not.
 #[test]
 fn policy_changes_are_atomic() {
@@ -294,20 +312,6 @@ fn policy_changes_are_atomic() {
             ]),
             shop(&[isolate(NEIGHBOUR, both(NEIGHBOUR), json!([{}]))]),
         ];
-        let (allowed, denied) =
-            (Packet::first(Tcp, FAR_CLIENT, BACKEND), Packet::first(Tcp, CLIENT, BACKEND));
-        let mut enforcer = Enforcer::new(&bench.node);
-        enforcer.enforce(&sets[0]).unwrap();
-        thread::scope(|scope| {
-            let changes = sets.iter().cycle().take(if is_emulated() { 20 } else { 1000 });
-            let writer = scope.spawn(|| changes.for_each(|set| enforcer.enforce(set).unwrap()));
-            while !writer.is_finished() {
-                bench.flush_conntrack();
-                assert_verdicts(
-                    bench,
-                    &[(FromUplink, &allowed, Delivered(NEIGHBOUR)), (FromPod(POD), &denied, NO_INGRESS)],
-                );
-            }
-        });
+        assert_switches_atomically(bench, &sets);
     });
 }
