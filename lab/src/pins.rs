@@ -20,18 +20,14 @@ pub(crate) struct PinnedMap(OwnedFd);
 
 #[allow(unsafe_code)]
 impl PinnedMap {
-    pub fn all_on(node: &Machine) -> Result<Vec<Self>> {
-        pins(node)?.iter().map(|pin| Self::open(pin)).collect()
-    }
-
     /// A pin's name goes on with the map's version and size.
     pub fn named(node: &Machine, name: &str) -> Result<Self> {
         let is_it = |pin: &PathBuf| pin.to_string_lossy().contains(&format!("/{name}-v"));
         Self::open(&pins(node)?.into_iter().find(is_it).with_context(|| format!("{name} is not pinned"))?)
     }
 
-    /// A number that the kernel gives about it, such as `memlock`.
-    pub fn info(&self, field: &str) -> Result<usize> {
+    /// A number that the kernel gives about it, such as `key_size`.
+    fn info(&self, field: &str) -> Result<usize> {
         let text = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd()))?;
         let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         Ok(value.with_context(|| format!("a map has no {field}"))?.trim().parse()?)

@@ -1,9 +1,10 @@
-//! The stack that Bootlace is compared with: `ptp` with `host-local`, static routes, and kube-proxy.
+//! The stack that Bootlace is compared with: `ptp` with `host-local` and static routes, or Flannel's layout, and kube-proxy.
 
 use std::fs;
 
 use anyhow::Result;
-use serde_json::json;
+use ipnet::IpNet;
+use serde_json::{Value, json};
 
 use crate::network::Location;
 use crate::shell::commas;
@@ -12,6 +13,7 @@ use crate::{Family, Lab, Machine, Node, ProxyMode, tools, wait_for};
 
 /// In a node's directory: present once it has the reference pod network.
 const INSTALLED: &str = "reference-cni";
+const VXLAN_OVERHEAD: u16 = 50;
 
 impl Node<'_> {
     pub fn start_kube_proxy(&self, mode: ProxyMode, flags: &[&str]) -> Result<()> {
@@ -39,23 +41,49 @@ impl Node<'_> {
 pub(crate) fn install(lab: &Lab) -> Result<()> {
     each(&lab.nodes(), |node| {
         let cidrs = wait_for("a pod CIDR", || node.pod_cidrs())?;
-        for plugin in ["ptp", "host-local", "portmap", "loopback"] {
-            node.install_cni_plugin(plugin)?;
-        }
-        let ranges: Vec<_> = cidrs.iter().map(|cidr| json!([{"subnet": cidr}])).collect();
-        let default =
-            |cidr: &ipnet::IpNet| json!({"dst": if cidr.addr().is_ipv4() { "0.0.0.0/0" } else { "::/0" }});
-        let routes: Vec<_> = cidrs.iter().map(default).collect();
-        let ipam =
-            json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": "/run/cni/ipam"});
-        let config = json!({"cniVersion": "1.0.0", "name": "reference", "plugins": [
-            {"type": "ptp", "mtu": lab.spec.mtu, "ipam": ipam},
-            {"type": "portmap", "capabilities": {"portMappings": true}},
-        ]});
-        node.write(&format!("{}/10-reference.conflist", lab.spec.cni_conf_dir), config.to_string())?;
+        configure(node, &cidrs, json!({"type": "ptp", "mtu": lab.spec.mtu}))?;
         Ok(fs::write(node.dir().join(INSTALLED), serde_json::to_vec(&cidrs)?)?)
     })?;
     each(&lab.nodes(), |node| add_routes(node))
+}
+
+/// Lays the IPv4 pod network out as Flannel does, until a reboot: a bridge for new pods, and a VXLAN device with a
+/// route, a neighbour and a forwarding entry for each peer.
+pub(crate) fn switch_to_vxlan(lab: &Lab) -> Result<()> {
+    let mtu = lab.spec.mtu - VXLAN_OVERHEAD;
+    let mac = |node: &Node| format!("02:f1:00:00:00:{:02x}", node.number);
+    let cidr = |node: &Node| anyhow::Ok(node.pod_cidrs()?[0]);
+    each(&lab.nodes(), |node| {
+        let (net, own) = (node.net()?, cidr(node)?);
+        configure(node, &[own], json!({"type": "bridge", "mtu": mtu, "isGateway": true, "hairpinMode": true}))?;
+        net.ip(&format!(
+            "link add flannel.1 address {} mtu {mtu} up type vxlan id 1 local {} dev eth0 dstport 8472 nolearning",
+            mac(node),
+            node.ip(),
+        ))?;
+        net.ip(&format!("address add {} dev flannel.1", own.addr()))?;
+        for peer in lab.nodes().iter().filter(|peer| peer.number != node.number) {
+            let (theirs, mac) = (cidr(peer)?, mac(peer));
+            net.ip(&format!("neighbour add {} lladdr {mac} dev flannel.1", theirs.addr()))?;
+            net.ip(&format!("route replace {theirs} via {} dev flannel.1 onlink", theirs.addr()))?;
+            node.sh(&format!("bridge fdb add {mac} dev flannel.1 dst {}", peer.ip()))?;
+        }
+        Ok(())
+    })
+}
+
+/// Writes the node's CNI config, with `main` as its first plugin.
+fn configure(node: &Node, cidrs: &[IpNet], mut main: Value) -> Result<()> {
+    for plugin in main["type"].as_str().into_iter().chain(["host-local", "portmap", "loopback"]) {
+        node.install_cni_plugin(plugin)?;
+    }
+    let ranges: Vec<_> = cidrs.iter().map(|cidr| json!([{"subnet": cidr}])).collect();
+    let default = |cidr: &IpNet| json!({"dst": if cidr.addr().is_ipv4() { "0.0.0.0/0" } else { "::/0" }});
+    let routes: Vec<_> = cidrs.iter().map(default).collect();
+    main["ipam"] = json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": "/run/cni/ipam"});
+    let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
+    let config = json!({"cniVersion": "1.0.0", "name": "reference", "plugins": [main, portmap]});
+    node.write(&format!("{}/10-reference.conflist", node.lab.spec.cni_conf_dir), config.to_string())
 }
 
 /// What a boot loses: forwarding, routes and masquerade. Does nothing without the reference pod network.
@@ -66,7 +94,7 @@ pub(crate) fn add_routes(machine: &Machine) -> Result<()> {
     let (lab, net) = (machine.lab, machine.net()?);
     for peer in lab.nodes().iter().filter(|peer| peer.location != machine.location) {
         let Ok(cidrs) = fs::read(peer.dir().join(INSTALLED)) else { continue };
-        for cidr in serde_json::from_slice::<Vec<ipnet::IpNet>>(&cidrs)? {
+        for cidr in serde_json::from_slice::<Vec<IpNet>>(&cidrs)? {
             let family = Family::of(cidr.addr());
             let route = |via| format!("route replace {cidr} via {via}");
             if lab.spec.routed {

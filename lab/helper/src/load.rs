@@ -1,18 +1,21 @@
-//! The benchmark's two ends of a TCP flow. It serves [`PORT`], and for each line `TRAFFIC ADDRESS:PORT MILLISECONDS`
+//! The benchmark's two ends of a flow. It serves [`PORT`], and for each line `TRAFFIC ADDRESS:PORT MILLISECONDS`
 //! on standard input sends that traffic and prints its rate. It ends when its input does.
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::{Pid, alarm};
+use socket2::SockRef;
 
 pub const PORT: u16 = 5201;
 
 const BLOCK: usize = 128 << 10;
+/// About the size of a DNS query.
+const DATAGRAM: usize = 64;
 /// A run that takes this many seconds too long ends the process. Socket timeouts would add to each connection's cost.
 const PATIENCE: u32 = 10;
 
@@ -26,14 +29,19 @@ pub enum Traffic {
     Connections,
     /// One stream to the server; counts the bytes.
     Throughput,
+    /// Like `Connections`, but the client closes, with a reset.
+    Resets,
+    /// One datagram there and back from each new UDP socket, as in DNS; counts the sockets.
+    Lookups,
 }
 
 impl Traffic {
-    pub const ALL: [Self; 3] = [Self::RoundTrips, Self::Connections, Self::Throughput];
+    pub const ALL: [Self; 5] = [Self::RoundTrips, Self::Connections, Self::Throughput, Self::Resets, Self::Lookups];
 }
 
 pub fn run() -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT))?;
+    let datagrams = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, PORT))?;
     let mut orders = io::stdin().lines();
     // The first line says that the process is in its cgroup. A move there may undo the pinning.
     orders.next().transpose()?;
@@ -42,6 +50,7 @@ pub fn run() -> Result<()> {
         let mut block = vec![0; BLOCK];
         listener.incoming().flatten().for_each(|stream| drop(answer(stream, &mut block)));
     });
+    thread::spawn(move || while echo(&datagrams).is_ok() {});
     println!("ready");
 
     for order in orders {
@@ -104,6 +113,23 @@ fn send(traffic: Traffic, target: SocketAddr, length: Duration) -> io::Result<f6
             stream.shutdown(Shutdown::Write)?;
             await_close(&mut stream)?;
         }
+        Traffic::Resets => {
+            while start.elapsed() < length {
+                let mut stream = open()?;
+                stream.read_exact(&mut byte)?;
+                SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+                count += 1;
+            }
+        }
+        Traffic::Lookups => {
+            let mut datagram = [0; DATAGRAM];
+            while start.elapsed() < length {
+                let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+                socket.connect(target)?;
+                socket.send(&datagram).and_then(|_| socket.recv(&mut datagram))?;
+                count += 1;
+            }
+        }
     }
     Ok(count as f64 / start.elapsed().as_secs_f64())
 }
@@ -127,7 +153,14 @@ fn answer(mut stream: TcpStream, block: &mut [u8]) -> io::Result<()> {
         }
         Some(Traffic::Connections) => stream.write_all(&byte)?,
         Some(Traffic::Throughput) => while stream.read(block)? > 0 {},
-        None => {}
+        Some(Traffic::Resets) => stream.write_all(&byte).and_then(|()| await_close(&mut stream))?,
+        Some(Traffic::Lookups) | None => {}
     }
     Ok(())
+}
+
+fn echo(socket: &UdpSocket) -> io::Result<usize> {
+    let mut datagram = [0; DATAGRAM];
+    let (size, client) = socket.recv_from(&mut datagram)?;
+    socket.send_to(&datagram[..size], client)
 }

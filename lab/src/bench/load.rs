@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::process::{Child, ChildStdout, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bootlace_lab_helper::init::SYSTEM_CGROUP;
 pub(super) use bootlace_lab_helper::load::{PORT, Traffic};
 
@@ -15,6 +15,8 @@ use crate::{Machine, Netns, Pod, Transport, wait_for};
 
 /// Short, so that both halves of a pair meet the machine in the same state.
 pub(super) const RUN: Duration = Duration::from_millis(100);
+/// How often a run is tried, so that one broken connection among millions does not cost all figures.
+const ATTEMPTS: usize = 3;
 /// Ports that the load never uses. Netfilter remembers a probe that came before kube-proxy's rule for two minutes, and
 /// would translate no later connection from its port.
 const PROBE_PORTS: Range<u16> = 20_000..30_000;
@@ -83,8 +85,14 @@ impl<'a> Path<'a> {
     }
 
     pub fn rate(self, traffic: Traffic) -> Result<f64> {
-        let reply = self.client.order(&format!("{traffic:?} {} {}", self.target, RUN.as_millis()))?;
-        reply.parse().ok().with_context(|| format!("{traffic:?} to {}: {reply}", self.target))
+        for _ in 0..ATTEMPTS {
+            let reply = self.client.order(&format!("{traffic:?} {} {}", self.target, RUN.as_millis()))?;
+            match reply.parse() {
+                Ok(rate) => return Ok(rate),
+                Err(_) => eprintln!("A run of {traffic:?} to {} is void: {reply}", self.target),
+            }
+        }
+        bail!("{ATTEMPTS} runs of {traffic:?} to {} in a row were void", self.target)
     }
 
     /// This path's rate and the reference's, `count` times. They take turns to go first, after a pair that warms up.

@@ -36,11 +36,11 @@ pub enum Figure {
     Flows,
     /// Packet rates from a pod to a ClusterIP on another node, as a share of bare hosts'
     Rates,
-    /// The same within a node, from outside to a NodePort, and between the nodes themselves
+    /// The same within a node, to the outside, from there to a NodePort, and between the nodes themselves
     Paths,
     /// `rates` with NetworkPolicy on both ends
     Policy,
-    /// `rates` through VXLAN
+    /// `rates` through VXLAN, which kube-proxy gets as Flannel lays it out
     Tunnel,
     /// From the start of the process to the first connections through Services
     ColdStart,
@@ -128,6 +128,10 @@ pub struct Options {
     #[arg(long, default_value = "21", default_value_if("quick", "true", "7"))]
     #[arg(value_parser = value_parser!(u8).range(1..=200))]
     samples: u8,
+    /// How many cold starts each stack gets.
+    #[arg(long, default_value = "5", default_value_if("quick", "true", "3"))]
+    #[arg(value_parser = value_parser!(u8).range(1..=50))]
+    starts: u8,
     /// For how many seconds `idle` watches. `nodes` takes a third of that at each size.
     #[arg(long, default_value = "30", default_value_if("quick", "true", "5"))]
     #[arg(value_parser = value_parser!(u64).range(1..=600))]
@@ -175,7 +179,7 @@ impl Bench<'_> {
         if is_bootlace && self.wants(&[Flows]) {
             self.in_lab(stack, 4, traffic::flows);
         }
-        let has_traffic = self.wants(&[Rates, Paths]) || (is_bootlace && self.wants(&[Policy, Tunnel]));
+        let has_traffic = self.wants(&[Rates, Paths, Tunnel]) || (is_bootlace && self.wants(&[Policy]));
         if has_traffic || self.wants(&[ColdStart, EndpointChange, Memory, Idle]) {
             self.in_lab(stack, 2, |bench, rig| {
                 services::measure(bench, rig)?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::process::{map_memory, programming_time};
+use super::process::programming_time;
 use super::rig::Rig;
 use super::seed::{multiply, octets};
 use super::statistics::Estimate;
@@ -36,7 +36,7 @@ pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
 
         let [now, peak] = rig.process(&node)?.resident()?;
         for (what, bytes) in
-            [("resident memory", now), ("peak resident memory", peak), ("BPF maps", map_memory(&node)?)]
+            [("resident memory", now), ("peak resident memory", peak), ("BPF maps", rig.process(&node)?.map_memory()?)]
         {
             bench.record(rig.stack, &format!("{cluster}: {what}"), Unit::Bytes, bytes)?;
         }

@@ -1,5 +1,6 @@
-//! What a process in the lab, and a node's BPF maps, cost.
+//! What a process in the lab costs.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::time::Duration;
 
@@ -8,7 +9,6 @@ use bootlace_lab_helper::cgroup;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 
-use crate::pins::PinnedMap;
 use crate::{Machine, Node, wait_for};
 
 /// The unit of the times in `/proc/PID/stat`.
@@ -52,6 +52,19 @@ impl Process {
         Ok([number_after(&status, "VmRSS:")?, number_after(&status, "VmHWM:")?].map(|kib| kib * 1024.0))
     }
 
+    /// The bytes of the BPF maps that it holds open, pinned or not, as the kernel counts them.
+    pub fn map_memory(self) -> Result<f64> {
+        let mut by_id = BTreeMap::new();
+        for descriptor in fs::read_dir(format!("/proc/{}/fdinfo", self.0))? {
+            // It may have been closed since.
+            let info = fs::read_to_string(descriptor?.path()).unwrap_or_default();
+            if let Ok(id) = number_after(&info, "map_id:") {
+                by_id.insert(id as u64, number_after(&info, "memlock:")?);
+            }
+        }
+        Ok(by_id.values().sum())
+    }
+
     /// The bytes that have reached `eth0` in its network namespace.
     pub fn received(self) -> Result<f64> {
         number_after(&self.read("net/dev")?, "eth0:")
@@ -69,11 +82,6 @@ pub(super) fn since_boot() -> Result<Duration> {
 fn number_after(text: &str, label: &str) -> Result<f64> {
     let number = text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next());
     Ok(number.with_context(|| format!("no {label}"))?.parse()?)
-}
-
-/// The bytes of all of Bootlace's maps on a node, as the kernel counts them.
-pub(super) fn map_memory(node: &Machine) -> Result<f64> {
-    PinnedMap::all_on(node)?.iter().map(|map| Ok(map.info("memlock")? as f64)).sum()
 }
 
 /// The seconds from the change's arrival at the agent until its maps hold it, by the agent's own metric.

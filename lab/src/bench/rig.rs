@@ -1,7 +1,7 @@
 //! A lab with one stack, which the benchmark starts and stops node by node.
 //!
-//! The controller manager and the scheduler are off, so that they neither disturb a run nor act on the objects
-//! that it makes up. Agents are therefore plain pods, from the template of the chart's DaemonSet.
+//! At first the controller manager and the scheduler are off, so that they do not act on the objects that a run
+//! makes up. Until they start, agents are plain pods, from the template of the chart's DaemonSet.
 
 use std::net::SocketAddr;
 use std::thread;
@@ -13,7 +13,9 @@ use serde_json::{Value, json};
 use super::Stack;
 use super::process::Process;
 use crate::product::DAEMON_SET;
-use crate::{Api, Family, Lab, Node, ProxyMode, Run, Service, Spec, items, wait_for};
+use crate::{Api, Family, Lab, Node, ProxyMode, Run, Service, Spec, items, reference, wait_for};
+
+const CONTROLLERS: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
 
 pub(super) struct Rig {
     pub lab: Lab,
@@ -28,8 +30,7 @@ impl Rig {
         for node in lab.nodes() {
             wait_for("a pod CIDR", || node.pod_cidrs())?;
         }
-        lab.control().stop("kube-controller-manager")?;
-        lab.control().stop("kube-scheduler")?;
+        CONTROLLERS.iter().try_for_each(|controller| lab.control().stop(controller))?;
         if stack == Stack::Bootlace {
             lab.install(&native_routing())?;
         }
@@ -64,6 +65,31 @@ impl Rig {
         }
         node.stop("kube-proxy")?;
         node.sh("kube-proxy --cleanup").map(drop)
+    }
+
+    /// Makes it an ordinary cluster, with the stack on every node. The subject must be running it.
+    pub fn start_the_rest(&self) -> Result<()> {
+        if self.stack == Stack::Bootlace {
+            // The DaemonSet makes its own.
+            self.subject().agent()?.delete()?;
+        } else {
+            self.start(&self.lab.node(1))?;
+        }
+        CONTROLLERS.iter().try_for_each(|controller| self.lab.control().start(controller))?;
+        self.await_all()
+    }
+
+    /// Follows [`Self::start_the_rest`]. Only new pods get the tunnel's MTU.
+    pub fn switch_to_vxlan(&self) -> Result<()> {
+        match self.stack {
+            Stack::Bootlace => self.lab.upgrade(&json!({"routingMode": "tunnel"}))?,
+            _ => reference::switch_to_vxlan(&self.lab)?,
+        }
+        self.await_all()
+    }
+
+    fn await_all(&self) -> Result<()> {
+        if self.stack == Stack::Bootlace { self.lab.await_healthy() } else { self.await_ready() }
     }
 
     /// Gives these nodes new agents, with these values. It does not wait for them.
@@ -115,10 +141,14 @@ impl Rig {
         Ok(())
     }
 
-    /// Makes a Service of this type for one endpoint. No controller runs, so it comes with its slice.
-    pub fn expose(&self, name: &str, kind: &str, endpoint: SocketAddr) -> Result<Service> {
-        self.api.apply(&slice(name, endpoint))?;
-        self.lab.apply_service(&service(name, kind))
+    /// Makes a NodePort Service for one endpoint, over TCP and UDP. It has no selector, so it comes with its slice.
+    pub fn expose(&self, name: &str, endpoint: SocketAddr) -> Result<Service> {
+        let both = |port: u16| json!([{"name": "tcp", "port": port}, {"name": "udp", "port": port, "protocol": "UDP"}]);
+        let (mut service, mut slice) = (service(name), slice(name, endpoint));
+        service["spec"] = json!({"type": "NodePort", "ports": both(Service::PORT)});
+        slice["ports"] = both(endpoint.port());
+        self.api.apply(&slice)?;
+        self.lab.apply_service(&service)
     }
 }
 
@@ -126,12 +156,12 @@ pub(super) fn native_routing() -> Value {
     json!({"routingMode": "native", "autoDirectNodeRoutes": true, "ipv4NativeRoutingCIDR": Family::V4.pod_range()})
 }
 
-pub(super) fn service(name: &str, kind: &str) -> Value {
+pub(super) fn service(name: &str) -> Value {
     json!({
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": {"name": name, "namespace": "default"},
-        "spec": {"type": kind, "ports": [{"name": "tcp", "port": Service::PORT}]},
+        "spec": {"ports": [{"name": "tcp", "port": Service::PORT}]},
     })
 }
 

@@ -8,19 +8,25 @@ use std::{panic, thread};
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::process::{map_memory, since_boot};
+use super::process::since_boot;
 use super::rig::{self, Rig};
 use super::seed::{multiply, octets};
 use super::statistics::Estimate;
 use super::{Bench, Figure, Stack, Unit};
-use crate::{Api, Machine, Netns, PORT, Service, Transport};
+use crate::{Api, Machine, Netns, PORT, Service, Transport, wait_for};
 
 /// kube-proxy needs minutes for the largest clusters.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
-/// Leaves the cluster with all its Services, and the stack running on the measured node.
+/// Leaves an ordinary cluster with all its Services.
 pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let (node, stack, count) = (rig.subject(), rig.stack, usize::from(bench.options.services));
+    if stack == Stack::Bootlace && bench.wants(&[Figure::Memory]) {
+        rig.start(&node)?;
+        wait_for("the agent", || node.agent_page("/readyz"))?;
+        memory(bench, rig, 0)?;
+        rig.wipe(&node)?;
+    }
     let mut seeded = 0;
     if bench.wants(&[Figure::EndpointChange]) {
         seeded = count / 10;
@@ -33,8 +39,7 @@ pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
     bench.say(&format!("the cluster has {count} Services"));
     let mut starts = vec![cold_start(rig, count)?.as_secs_f64()];
     if bench.wants(&[Figure::ColdStart]) {
-        // One busy moment skews a start of a second, so take several. kube-proxy's is long enough to average out.
-        while stack == Stack::Bootlace && starts.len() < bench.samples().min(7) {
+        while starts.len() < bench.options.starts.into() {
             rig.wipe(&node)?;
             starts.push(cold_start(rig, count)?.as_secs_f64());
         }
@@ -45,33 +50,34 @@ pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
             Estimate::median(starts),
         )?;
     }
-    rig.settle()?;
-    let process = rig.process(&node)?;
     if bench.wants(&[Figure::Memory]) {
-        let [now, peak] = process.resident()?;
-        bench.record(stack, &format!("Resident memory, {count} Services"), Unit::Bytes, now)?;
-        bench.record(stack, &format!("Peak resident memory, {count} Services"), Unit::Bytes, peak)?;
-        if stack == Stack::Bootlace {
-            bench.record(stack, &format!("BPF maps, {count} Services"), Unit::Bytes, map_memory(&node)?)?;
-        }
+        memory(bench, rig, count)?;
     }
     if bench.wants(&[Figure::EndpointChange]) {
         endpoint_change(bench, rig, count)?;
     }
 
-    // kube-proxy stays on the one node: a second would double the wait, and could only slow its packets.
-    if stack == Stack::Bootlace {
-        rig.start(&rig.lab.node(1))?;
-    }
-    rig.await_ready()?;
+    rig.start_the_rest()?;
+    await_answer(&rig.lab.node(1).net()?, address(count - 1)?, "outside", Duration::from_millis(100))?;
     if bench.wants(&[Figure::Idle]) {
         rig.settle()?;
+        let process = rig.process(&node)?;
         let before = process.cpu()?;
         thread::sleep(bench.idle_time());
         let cores = (process.cpu()? - before).div_duration_f64(bench.idle_time());
         bench.record(stack, &format!("CPU when idle, {count} Services"), Unit::Cores, cores)?;
     }
     Ok(())
+}
+
+fn memory(bench: &mut Bench, rig: &Rig, services: usize) -> Result<()> {
+    rig.settle()?;
+    let process = rig.process(&rig.subject())?;
+    let [now, peak] = process.resident()?;
+    let maps = (rig.stack == Stack::Bootlace).then(|| process.map_memory()).transpose()?;
+    let figures = [("Resident memory", now), ("Peak resident memory", peak)];
+    (figures.into_iter().chain(maps.map(|bytes| ("BPF maps", bytes))))
+        .try_for_each(|(name, bytes)| bench.record(rig.stack, &format!("{name}, {services} Services"), Unit::Bytes, bytes))
 }
 
 pub(super) fn name(n: usize) -> String {
@@ -94,7 +100,7 @@ fn test_server(host: &Machine) -> SocketAddr {
 pub(super) fn seed(rig: &Rig, numbers: Range<usize>) -> Result<()> {
     let (first, ip) = (name(numbers.start), cluster_ip(numbers.start));
     let (mut service, slice) =
-        (rig::service(&first, "ClusterIP"), rig::slice(&first, test_server(&rig.lab.outside())));
+        (rig::service(&first), rig::slice(&first, test_server(&rig.lab.outside())));
     service["spec"]["clusterIP"] = json!(ip);
     rig.api.apply(&service)?;
     rig.api.apply(&slice)?;

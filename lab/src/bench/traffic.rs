@@ -13,73 +13,96 @@ use super::statistics::Estimate;
 use super::{Bench, Figure, Measurement, Stack, Unit};
 use crate::{Api, Node, Pod, Service, Transport, wait_for};
 
+/// What every path is measured with. Between pods on two nodes, it is all kinds.
+const USUAL: [Traffic; 3] = [Traffic::RoundTrips, Traffic::Connections, Traffic::Throughput];
+
 fn title(traffic: Traffic) -> &'static str {
     match traffic {
         Traffic::RoundTrips => "Round trips/s",
         Traffic::Connections => "Connections/s",
         Traffic::Throughput => "Throughput",
+        Traffic::Resets => "Connections/s closed by a reset",
+        Traffic::Lookups => "UDP lookups/s",
     }
 }
 
 fn expose(rig: &Rig, pod: &Pod) -> Result<Service> {
-    rig.expose(&pod.name, "NodePort", SocketAddr::new(pod.ip(), PORT))
+    rig.expose(&pod.name, SocketAddr::new(pod.ip(), PORT))
 }
 
-/// Every path of one stack, against two hosts on the same switch that have no pod network at all.
-pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
-    let (lab, node, is_bootlace) = (&rig.lab, rig.subject(), rig.stack == Stack::Bootlace);
-    let [pod, near, far] = lab.servers_on("load", [2, 2, 1])?;
-    let (outside, control, other_node) = (lab.outside(), lab.control(), lab.node(1));
-    let (from_pod, from_node, from_outside) =
-        (Generator::inside(&pod)?, Generator::on(&node)?, Generator::on(&outside)?);
-    let _servers = [
-        Generator::inside(&near)?,
-        Generator::inside(&far)?,
-        Generator::on(&other_node)?,
-        Generator::on(&control)?,
-    ];
-    let (to_near, to_far) = (expose(rig, &near)?, expose(rig, &far)?);
+/// Measures paths against two hosts on the same switch that have no pod network at all.
+struct Comparison<'a> {
+    rig: &'a Rig,
+    bare: Path<'a>,
+}
 
-    let bare = Path::open(&from_outside, &outside.net()?, SocketAddr::new(control.ip(), PORT))?;
-    let services = bench.options.services;
-    let compare = |bench: &mut Bench, name: &str, path: Path| {
-        rig.settle()?;
-        Traffic::ALL.into_iter().try_for_each(|traffic| {
-            let pairs = path.paired_with(bare, traffic, bench.samples())?;
+impl Comparison<'_> {
+    fn record(&self, bench: &mut Bench, name: &str, path: Path, kinds: &[Traffic]) -> Result<()> {
+        self.rig.settle()?;
+        kinds.iter().try_for_each(|&traffic| {
+            let (pairs, services) = (path.paired_with(self.bare, traffic, bench.samples())?, bench.options.services);
             let name = format!("{} as a share of bare hosts', {name}, {services} Services", title(traffic));
-            bench.keep(share(name, rig.stack, &pairs))
+            bench.keep(share(name, self.rig.stack, &pairs))
         })
-    };
-    let across = || Path::open(&from_pod, &pod.net()?, to_far.address());
-    let node_port = |service: &Service| {
-        let port = serde_json::from_value(service.object["spec"]["ports"][0]["nodePort"].clone())?;
-        Path::open(&from_outside, &outside.net()?, SocketAddr::new(node.ip(), port))
-    };
+    }
+}
 
-    if bench.wants(&[Figure::Rates]) {
-        compare(bench, "across nodes", across()?)?;
+pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
+    let (outside, control) = (rig.lab.outside(), rig.lab.control());
+    let (from_outside, _server) = (Generator::on(&outside)?, Generator::on(&control)?);
+    let bare = Path::open(&from_outside, &outside.net()?, SocketAddr::new(control.ip(), PORT))?;
+    let comparison = Comparison { rig, bare };
+    if bench.wants(&[Figure::Rates, Figure::Paths, Figure::Policy]) {
+        routed_natively(bench, &comparison, &from_outside)?;
     }
-    if bench.wants(&[Figure::Paths]) {
-        compare(bench, "within a node", Path::open(&from_pod, &pod.net()?, to_near.address())?)?;
-        compare(bench, "NodePort to a pod on that node", node_port(&to_near)?)?;
-        compare(bench, "NodePort to a pod on another", node_port(&to_far)?)?;
-        compare(
-            bench,
-            "node to node",
-            Path::open(&from_node, &node.net()?, SocketAddr::new(other_node.ip(), PORT))?,
-        )?;
-    }
-    if is_bootlace && bench.wants(&[Figure::Policy]) {
-        bench.attempt("policy", |bench| {
-            isolated(rig, &pod, &far, || compare(bench, "with policy", across()?))
-        });
-    }
-    if is_bootlace && bench.wants(&[Figure::Tunnel]) {
-        rig.replace_agents(&lab.nodes(), &json!({"routingMode": "tunnel"}))?;
-        rig.await_ready()?;
-        compare(bench, "through VXLAN", across()?)?;
+    if bench.wants(&[Figure::Tunnel]) {
+        rig.switch_to_vxlan()?;
+        let [client, server] = rig.lab.servers_on("tunnelled", [2, 1])?;
+        let (generator, _server) = (Generator::inside(&client)?, Generator::inside(&server)?);
+        let path = Path::open(&generator, &client.net()?, expose(rig, &server)?.address())?;
+        comparison.record(bench, "through VXLAN", path, &Traffic::ALL)?;
     }
     Ok(())
+}
+
+fn routed_natively(bench: &mut Bench, comparison: &Comparison, from_outside: &Generator) -> Result<()> {
+    let rig = comparison.rig;
+    let (node, other_node, outside) = (rig.subject(), rig.lab.node(1), rig.lab.outside());
+    let pods = rig.lab.servers_on("load", [2, 2, 1])?;
+    let [pod, near, far] = &pods;
+    let (from_pod, from_node) = (Generator::inside(pod)?, Generator::on(&node)?);
+    let servers = [Generator::inside(near)?, Generator::inside(far)?, Generator::on(&other_node)?];
+    let (to_near, to_far) = (expose(rig, near)?, expose(rig, far)?);
+
+    let of_pod = |target| Path::open(&from_pod, &pod.net()?, target);
+    let node_port = |service: &Service| {
+        let port = serde_json::from_value(service.object["spec"]["ports"][0]["nodePort"].clone())?;
+        Path::open(from_outside, &outside.net()?, SocketAddr::new(node.ip(), port))
+    };
+    // kube-proxy takes a while over new Services, and would disturb the first figures.
+    let (across, within) = (of_pod(to_far.address())?, of_pod(to_near.address())?);
+    if bench.wants(&[Figure::Rates]) {
+        comparison.record(bench, "across nodes", across, &Traffic::ALL)?;
+    }
+    if bench.wants(&[Figure::Paths]) {
+        for (name, path) in [
+            ("within a node", within),
+            ("masqueraded to the outside", of_pod(SocketAddr::new(outside.ip(), PORT))?),
+            ("NodePort to a pod on that node", node_port(&to_near)?),
+            ("NodePort to a pod on another", node_port(&to_far)?),
+            ("node to node", Path::open(&from_node, &node.net()?, SocketAddr::new(other_node.ip(), PORT))?),
+        ] {
+            comparison.record(bench, name, path, &USUAL)?;
+        }
+    }
+    if rig.stack == Stack::Bootlace && bench.wants(&[Figure::Policy]) {
+        bench.attempt("policy", |bench| {
+            isolated(rig, pod, far, || comparison.record(bench, "with policy", across, &USUAL))
+        });
+    }
+    // A `ptp` pod's veth has the address that Flannel's bridge needs.
+    drop((from_pod, servers));
+    pods.iter().try_for_each(Pod::delete)
 }
 
 /// Does `work` while a policy lets the pods send and receive only the load, and only among themselves.
@@ -127,7 +150,7 @@ pub(super) fn flows(bench: &mut Bench, rig: &Rig) -> Result<()> {
     record_on(0)?;
     let pods = rig.lab.servers_on("load", [1, 2, 3, 4])?;
     let generators = pods.iter().map(Generator::inside).collect::<Result<Vec<_>>>()?;
-    let (mut pairs, mut cpu) = (Traffic::ALL.map(|_| Vec::new()), [Vec::new(), Vec::new()]);
+    let (mut pairs, mut cpu) = (USUAL.map(|_| Vec::new()), [Vec::new(), Vec::new()]);
     for on in [0, 1] {
         if on == 1 {
             record_on(on)?;
@@ -138,7 +161,7 @@ pub(super) fn flows(bench: &mut Bench, rig: &Rig) -> Result<()> {
         };
         let (with, without) = (path(on)?, path(1 - on)?);
         rig.settle()?;
-        for (traffic, pairs) in Traffic::ALL.into_iter().zip(&mut pairs) {
+        for (traffic, pairs) in USUAL.into_iter().zip(&mut pairs) {
             let count = bench.samples() * if traffic == Traffic::Connections { 3 } else { 1 };
             pairs.push(with.paired_with(without, traffic, count)?);
         }
@@ -146,7 +169,7 @@ pub(super) fn flows(bench: &mut Bench, rig: &Rig) -> Result<()> {
         cpu[1].push(cpu_per_connection(rig, sides[1 - on], without)?);
     }
 
-    for (traffic, rounds) in Traffic::ALL.into_iter().zip(pairs) {
+    for (traffic, rounds) in USUAL.into_iter().zip(pairs) {
         let mean = |a: f64, b: f64| (a * b).sqrt();
         let crossed = rounds[0].iter().zip(&rounds[1]).map(|(a, b)| (mean(a.0, b.0), mean(a.1, b.1)));
         let name = format!("{} with flows, as a share of without", title(traffic));

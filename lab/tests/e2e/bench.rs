@@ -11,10 +11,10 @@ use clap::Parser;
 fn a_small_run_gives_a_table_its_json_and_a_chart() -> Result<()> {
     let out = tempfile::tempdir()?;
     let line =
-        "bench cold-start memory rates --stacks bootlace --services 200 --samples 1 --profile dev --out";
+        "bench cold-start memory rates --stacks bootlace --services 200 --samples 1 --starts 1 --profile dev --out";
     let results = bench::run(&Options::parse_from(line.split(' ').chain(out.path().to_str())))?;
 
-    assert_eq!(results.measurements.len(), 7, "{}", results.table());
+    assert_eq!(results.measurements.len(), 12, "{}", results.table());
     for file in ["results.md", "results.json", "results.svg"] {
         let text = fs::read_to_string(out.path().join(file))?;
         assert!(text.contains(&results.setup), "{text}");
