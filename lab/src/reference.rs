@@ -55,7 +55,11 @@ pub(crate) fn switch_to_vxlan(lab: &Lab) -> Result<()> {
     let cidr = |node: &Node| anyhow::Ok(node.pod_cidrs()?[0]);
     each(&lab.nodes(), |node| {
         let (net, own) = (node.net()?, cidr(node)?);
-        configure(node, &[own], json!({"type": "bridge", "mtu": mtu, "isGateway": true, "hairpinMode": true}))?;
+        configure(
+            node,
+            &[own],
+            json!({"type": "bridge", "mtu": mtu, "isGateway": true, "hairpinMode": true}),
+        )?;
         net.ip(&format!(
             "link add flannel.1 address {} mtu {mtu} up type vxlan id 1 local {} dev eth0 dstport 8472 nolearning",
             mac(node),
@@ -80,7 +84,8 @@ fn configure(node: &Node, cidrs: &[IpNet], mut main: Value) -> Result<()> {
     let ranges: Vec<_> = cidrs.iter().map(|cidr| json!([{"subnet": cidr}])).collect();
     let default = |cidr: &IpNet| json!({"dst": if cidr.addr().is_ipv4() { "0.0.0.0/0" } else { "::/0" }});
     let routes: Vec<_> = cidrs.iter().map(default).collect();
-    main["ipam"] = json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": "/run/cni/ipam"});
+    main["ipam"] =
+        json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": "/run/cni/ipam"});
     let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
     let config = json!({"cniVersion": "1.0.0", "name": "reference", "plugins": [main, portmap]});
     node.write(&format!("{}/10-reference.conflist", node.lab.spec.cni_conf_dir), config.to_string())

@@ -94,6 +94,7 @@ pub fn variants() -> Result<()> {
 
 pub fn hosts(filter: Option<&str>) -> Result<()> {
     setup(&[Task::Test, Task::Guest, Task::Hosts], tools::KUBERNETES)?;
+    Kernel::fetch(Series::Oldest)?;
     Kernel::fetch(Series::Newest)?;
     let mut tests = cargo_test()?;
     // These clusters run more programs than the others.

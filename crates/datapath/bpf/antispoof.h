@@ -18,8 +18,8 @@ INLINE const struct pod *find_sender(__u32 ifindex, const struct address *addres
     const __u32 slot = ifindex % CACHE_SLOTS;
     const __u64 tick = bpf_jiffies64();
     struct verified_source *cached = bpf_map_lookup_elem(&verified_sources, &slot);
-    if (cached && cached->tick == tick && cached->pod.ifindex == ifindex &&
-        same_address(&cached->address, address))
+    if (likely(cached && cached->tick == tick && cached->pod.ifindex == ifindex &&
+               same_address(&cached->address, address)))
         return &cached->pod;
     const struct pod *pod = find_pod(address);
     if (!pod || pod->ifindex != ifindex)

@@ -20,8 +20,15 @@
 
 #define INLINE static __always_inline
 
+// Keeps the code for a known connection's packets together, which costs fewer cache misses.
+#define likely(condition)   __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+
 // For loops with an early exit. Whether older verifiers accept one depends on the compiler's layout.
 #define UNROLLED _Pragma("unroll")
+
+#define AF_INET  2
+#define AF_INET6 10
 
 // The multiplier of Fibonacci hashing.
 #define GOLDEN_RATIO 0x9e3779b9u
@@ -92,6 +99,14 @@ INLINE bool has_ports(__u8 protocol) {
 
 INLINE bool is_connection_oriented(__u8 protocol) {
     return protocol == IPPROTO_TCP || protocol == IPPROTO_SCTP;
+}
+
+INLINE bool is_probe_port(__be16 port) {
+    return (__u16)(bpf_ntohs(port) - PROBE_PORT) <= SYNC_PROBE_PORT - PROBE_PORT;
+}
+
+INLINE bool is_for_tunnel_port(const struct tuple *t, const struct node *node) {
+    return t->protocol == IPPROTO_UDP && node->tunnel_port && t->destination_port == node->tunnel_port;
 }
 
 INLINE __u32 now_seconds(void) {

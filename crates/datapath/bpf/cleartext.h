@@ -7,9 +7,6 @@
 
 #define VLAN_ID_BITS 0x0fff
 
-// Set when the programs are loaded.
-const volatile bool encrypts;
-
 struct address_pair {
     struct address source;
     struct address destination;

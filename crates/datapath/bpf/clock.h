@@ -22,7 +22,7 @@ INLINE struct coarse_time coarse_now(void) {
     struct coarse_time *last = lookup_singleton(&cached_time);
     if (!last)
         return (struct coarse_time){};
-    if (last->tick != tick)
+    if (unlikely(last->tick != tick))
         *last = (struct coarse_time){.tick = tick, .seconds = now_seconds()};
     return *last;
 }

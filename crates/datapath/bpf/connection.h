@@ -21,22 +21,22 @@ INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const stru
     if (!ct)
         return false;
     p->ct = *ct;
-    if ((p->came_by_dsr || ct->ext_flags & CT_EXT_DSR) && !dsr_entry_is_usable(now))
+    if (unlikely(p->came_by_dsr || ct->ext_flags & CT_EXT_DSR) && !dsr_entry_is_usable(now))
         return false;
 
     const __u32 generation = node->generation;
     const bool is_stale = ct->generation != generation;
-    if (is_stale && !backend_is_still_valid(p, scope)) {
+    if (unlikely(is_stale && !backend_is_still_valid(p, scope))) {
         ct_delete(&p->tuple);
         return false;
     }
-    if (is_stale || is_evaluated_by_packet(p)) {
+    if (unlikely(is_stale || is_evaluated_by_packet(p))) {
         *denial = evaluate_policy(skb, p, true);
         // Keep the entry, so that the connection resumes if the policy change is reverted.
         if (*denial && is_connection_oriented(p->tuple.protocol))
             return true;
         if (*denial) {
-            ct_delete_both(p);
+            ct_delete_both();
             return false;
         }
         ct->flags = p->ct.flags;
@@ -46,7 +46,7 @@ INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const stru
         if (is_stale && ct->state == CT_STATE_OPEN)
             ct->state = CT_STATE_REVALIDATED;
     }
-    ct_refresh(skb, p, now);
+    ct_refresh(skb, p, ct, now);
     return true;
 }
 

@@ -132,9 +132,14 @@ __noinline int ct_create(void) {
     return DROP_NONE;
 }
 
-INLINE void ct_delete_both(const struct packet *p) {
+// The current packet's.
+__noinline int ct_delete_both(void) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return 0;
     const struct tuple reverse_key = reversed(&p->ct.translated);
     const bool had_reverse = ct_delete(&reverse_key);
     if (ct_delete(&p->tuple) && had_reverse)
         charge(p->ct.account, p->ct.pool, -1);
+    return 0;
 }

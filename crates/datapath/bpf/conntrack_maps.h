@@ -10,34 +10,61 @@
 
 #define EEXIST 17
 
-INLINE struct ct_entry *ct_lookup_current(const struct tuple *key) {
-    return bpf_map_lookup_elem(&conntrack, key) ?: bpf_map_lookup_elem(&conntrack_overflow, key);
+// As it is on most nodes, which spares each miss a second lookup.
+INLINE bool overflow_is_empty(void) {
+    const __u32 now = TALLY_OVERFLOW_WRITES, then = TALLY_OVERFLOW_WRITES_WHEN_EMPTY;
+    const __u64 *writes = bpf_map_lookup_elem(&tallies, &now);
+    const __u64 *when_empty = bpf_map_lookup_elem(&tallies, &then);
+    return writes && when_empty && *writes == *when_empty;
 }
 
-INLINE long ct_store_in(void *table, void *other, const struct tuple *key, const struct ct_entry *ct,
-                        __u64 update_flags) {
-    const bool is_in_other = bpf_map_lookup_elem(other, key);
-    if (is_in_other && update_flags == BPF_NOEXIST)
-        return -EEXIST;
-    const long error = bpf_map_update_elem(table, key, ct, update_flags);
-    if (!error && is_in_other)
-        bpf_map_delete_elem(other, key);
-    return error;
+INLINE struct ct_entry *overflow_lookup(const struct tuple *key) {
+    if (likely(overflow_is_empty()))
+        return NULL;
+    return lookup_in(&conntrack_overflow, SLOT_CURRENT, key)
+               ?: lookup_in(&conntrack_overflow, SLOT_FORMER, key);
+}
+
+INLINE bool overflow_store(const struct tuple *key, const struct ct_entry *ct, __u64 update_flags) {
+    if (update_current(&conntrack_overflow, key, ct, update_flags))
+        return false;
+    // Afterwards, so that the agent either sees the entry or has read an older count.
+    count(&tallies, TALLY_OVERFLOW_WRITES);
+    return true;
+}
+
+INLINE bool overflow_delete(const struct tuple *key) {
+    const bool had_former = delete_in(&conntrack_overflow, SLOT_FORMER, key);
+    return delete_in(&conntrack_overflow, SLOT_CURRENT, key) || had_former;
+}
+
+INLINE struct ct_entry *ct_lookup_current(const struct tuple *key) {
+    return bpf_map_lookup_elem(&conntrack, key) ?: overflow_lookup(key);
 }
 
 // An entry also overflows if the kernel cannot allocate memory for it.
 INLINE bool ct_store_current(const struct tuple *key, const struct ct_entry *ct, __u64 update_flags) {
+    const bool had_overflowed = overflow_lookup(key);
+    if (had_overflowed && update_flags == BPF_NOEXIST)
+        return false;
     if (ct->pool != POOL_OVERFLOW) {
         // Older kernels do not extend the sign of this helper's result.
-        const int error = ct_store_in(&conntrack, &conntrack_overflow, key, ct, update_flags);
+        const int error = bpf_map_update_elem(&conntrack, key, ct, update_flags);
+        if (!error && had_overflowed)
+            overflow_delete(key);
         if (!error || error == -EEXIST)
             return !error;
     }
-    return !ct_store_in(&conntrack_overflow, &conntrack, key, ct, update_flags);
+    if ((update_flags == BPF_NOEXIST && bpf_map_lookup_elem(&conntrack, key)) ||
+        !overflow_store(key, ct, update_flags))
+        return false;
+    if (update_flags != BPF_NOEXIST)
+        bpf_map_delete_elem(&conntrack, key);
+    return true;
 }
 
 INLINE bool ct_delete_current(const struct tuple *key) {
-    return !bpf_map_delete_elem(&conntrack, key) || !bpf_map_delete_elem(&conntrack_overflow, key);
+    return !bpf_map_delete_elem(&conntrack, key) || overflow_delete(key);
 }
 
 #ifndef HANDOVER

@@ -34,37 +34,43 @@ INLINE __u16 account_of(const struct address *client) {
     return 1 + POD_ACCOUNTS + (hash >> 16) % (ACCOUNTS - 1 - POD_ACCOUNTS);
 }
 
+INLINE __s32 capacity_of(enum pool pool) {
+    return pool == POOL_CONNECTIONS ? connection_capacity : short_lived_capacity;
+}
+
 INLINE __u32 *usage_of(__u32 number, enum pool pool) {
     struct account *account = bpf_map_lookup_elem(&accounts, &number);
     return !account ? NULL : pool == POOL_CONNECTIONS ? &account->connections : &account->short_lived;
 }
 
 // A connection counts once, although it has two entries.
-__noinline int charge(__u32 account, __u32 pool, __s32 delta) {
+INLINE void charge(__u32 account, __u32 pool, __s32 delta) {
     __u32 *own = usage_of(account, pool), *total = usage_of(0, pool);
     if (pool == POOL_OVERFLOW || !own || !total)
-        return 0;
+        return;
     atomic_add(own, delta);
     atomic_add(total, delta);
-    return 0;
 }
 
-// Whether the current packet's client may have one more connection in `pool`.
-__noinline int within_quota(__u32 account, __u32 pool, __u32 share) {
+__noinline int within_share(__u32 account, __u32 pool, __u32 share) {
     const struct packet *p = find_packet();
     const struct node *node = find_node();
     const __u32 *own = usage_of(account, pool), *total = usage_of(0, pool);
     if (!p || !node || !own || !total)
         return false;
-    const __s32 capacity = pool == POOL_CONNECTIONS ? connection_capacity : short_lived_capacity;
+    const __s32 capacity = capacity_of(pool);
     __s64 free = capacity - (__s32)*total;
-    if (2 * free > capacity)
-        return true;
-
     const struct address *client = client_of(p);
     if (is_own_gateway(node, client) || is_peer_gateway(client))
         share = SHARE_GATEWAY;
     else if (kind_of(client) == RANGE_OUTSIDE)
         free -= (__u32)capacity / RESERVE_DIVISOR;
     return (__s32)*own < free * share;
+}
+
+// Whether the current packet's client may have one more connection in `pool`. Any may, until that is half
+// full.
+INLINE bool within_quota(__u32 account, enum pool pool, __u32 share) {
+    const __u32 *total = usage_of(0, pool);
+    return (total && 2 * (__s64)(__s32)*total < capacity_of(pool)) || within_share(account, pool, share);
 }

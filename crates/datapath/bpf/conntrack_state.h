@@ -34,10 +34,31 @@ INLINE __u32 next_timeout(const struct packet *p, const struct ct_entry *ct, con
     return half_closed ? CT_TIMEOUT_HALF_CLOSED : CT_TIMEOUT_ESTABLISHED;
 }
 
+// This and the next are global, so that the verifier walks these rare stores only once.
+// The overflow map may have evicted one direction alone.
+__noinline int ct_restore_reverse(void) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return 0;
+    struct ct_entry reverse;
+    fill_reverse_entry(&reverse, &p->tuple, &p->ct);
+    const struct tuple key = reversed(&p->ct.translated);
+    return ct_store(&key, &reverse, BPF_NOEXIST);
+}
+
+// Puts one of the current packet's entries in the map that its pool belongs in.
+__noinline int ct_move(__u32 is_reverse) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return 0;
+    const struct tuple key = is_reverse ? reversed(&p->ct.translated) : p->tuple;
+    const struct ct_entry *ct = ct_lookup(&key);
+    return ct && ct_store(&key, ct, BPF_ANY);
+}
+
 // Moves a connection to the pool that suits its timeout, if the client's quota allows. Invalidates both entry
 // pointers.
-INLINE void change_pool(const struct packet *p, struct ct_entry *ct, const struct tuple *reverse_key,
-                        struct ct_entry *reverse) {
+INLINE void change_pool(const struct packet *p, struct ct_entry *ct, struct ct_entry *reverse) {
     const enum pool from = ct->pool;
     enum pool to = ct->timeout > CT_TIMEOUT_DATAGRAM ? POOL_CONNECTIONS : POOL_SHORT_LIVED;
     if (to == from || !has_quota(ct))
@@ -53,24 +74,9 @@ INLINE void change_pool(const struct packet *p, struct ct_entry *ct, const struc
     charge(account, from, -1);
     charge(account, to, 1);
     if (from == POOL_OVERFLOW || to == POOL_OVERFLOW) {
-        ct_store(reverse_key, reverse, BPF_ANY);
-        ct_store(&p->tuple, ct, BPF_ANY);
+        ct_move(true);
+        ct_move(false);
     }
-}
-
-// The stack has no room for it.
-SCRATCH(evicted_scratch, struct ct_entry);
-
-// The overflow map may have evicted one direction alone.
-INLINE struct ct_entry *ct_ensure_reverse(const struct packet *p, const struct ct_entry *ct,
-                                          const struct tuple *reverse_key) {
-    struct ct_entry *reverse = ct_lookup(reverse_key);
-    struct ct_entry *evicted = reverse ? NULL : lookup_singleton(&evicted_scratch);
-    if (!evicted)
-        return reverse;
-    fill_reverse_entry(evicted, &p->tuple, ct);
-    ct_store(reverse_key, evicted, BPF_NOEXIST);
-    return ct_lookup(reverse_key);
 }
 
 INLINE void report_end(struct __sk_buff *skb, const struct ct_entry *ct) {
@@ -78,27 +84,39 @@ INLINE void report_end(struct __sk_buff *skb, const struct ct_entry *ct) {
         report(skb, EVENT_END, DROP_NONE);
 }
 
-__noinline int ct_update(struct __sk_buff *skb, __u32 now) {
-    const struct packet *p = find_packet();
-    struct ct_entry *ct = p ? ct_lookup(&p->tuple) : NULL;
-    if (!ct)
-        return 0;
+INLINE bool needs_refresh(const struct packet *p, const struct ct_entry *ct, __u32 now) {
+    const bool changes_path = p->from_tunnel && !(ct->ext_flags & CT_EXT_TUNNELLED);
+    return changes_path || now - ct->last_seen >= REFRESH_INTERVAL;
+}
+
+static __noinline int ct_update(struct __sk_buff *skb, const struct packet *p, struct ct_entry *ct,
+                                __u32 now) {
     const bool fin = p->tcp_flags & TCP_FIN;
     if (p->tcp_flags & TCP_RST || (ct->state == CT_STATE_CLOSED && !fin)) {
         report_end(skb, ct);
         // Without NAT or policy, late packets need no entry.
         if (!(ct->flags & (CT_NAT | CT_ISOLATED)) && (!uses_stack(ct) || ct->ext_flags & CT_EXT_PATH_ONLY)) {
-            ct_delete_both(p);
+            ct_delete_both();
             return 0;
         }
     }
 
+    const bool answers_syn = p->tcp_flags & TCP_SYN && ct->flags & CT_REPLY;
+    if (answers_syn)
+        ct->syn_ack_sequence = load_tcp_word(skb, p, TCP_SEQUENCE_OFFSET);
+    // A SYN-ACK and the last ACK change nothing in the other entry.
+    const bool ends = p->tcp_flags & (TCP_FIN | TCP_RST);
+    if ((answers_syn || ct->state == CT_STATE_CLOSED) && !ends && !needs_refresh(p, ct, now))
+        return 0;
+
     const struct tuple reverse_key = reversed(&ct->translated);
-    struct ct_entry *reverse = ct_ensure_reverse(p, ct, &reverse_key);
+    struct ct_entry *reverse = ct_lookup(&reverse_key);
+    if (unlikely(!reverse)) {
+        ct_restore_reverse();
+        reverse = ct_lookup(&reverse_key);
+    }
     if (!reverse)
         return 0;
-    if (p->tcp_flags & TCP_SYN && ct->flags & CT_REPLY)
-        ct->syn_ack_sequence = load_tcp_word(skb, p, TCP_SEQUENCE_OFFSET);
     if (ct->timeout > CT_TIMEOUT_DATAGRAM || completes_handshake(skb, p, reverse))
         ct->ext_flags |= CT_EXT_ESTABLISHED;
     if (p->from_tunnel)
@@ -112,19 +130,17 @@ __noinline int ct_update(struct __sk_buff *skb, __u32 now) {
     ct->timeout = reverse->timeout = next_timeout(p, ct, reverse, now);
     ct->last_seen = reverse->last_seen = now;
     reverse->ext_flags |= ct->ext_flags;
-    change_pool(p, ct, &reverse_key, reverse);
+    change_pool(p, ct, reverse);
     return 0;
 }
 
 // Refreshes both entries of the packet's connection. Most packets write nothing.
-INLINE void ct_refresh(struct __sk_buff *skb, const struct packet *p, __u32 now) {
-    const struct ct_entry *ct = &p->ct;
+INLINE void ct_refresh(struct __sk_buff *skb, const struct packet *p, struct ct_entry *ct, __u32 now) {
     if (is_icmp_error(p) || p->ip.fragment == LATER_FRAGMENT)
         return;
     const bool changes_state =
         is_connection_oriented(p->tuple.protocol) &&
         (p->tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST) || ct->timeout <= CT_TIMEOUT_NEW);
-    const bool changes_path = p->from_tunnel && !(ct->ext_flags & CT_EXT_TUNNELLED);
-    if (changes_state || changes_path || now - ct->last_seen >= REFRESH_INTERVAL)
-        ct_update(skb, now);
+    if (changes_state || needs_refresh(p, ct, now))
+        ct_update(skb, p, ct, now);
 }

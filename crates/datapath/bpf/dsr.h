@@ -71,8 +71,7 @@ __noinline int translate_for_dsr(struct __sk_buff *skb, __u32 is_new, __u32 now)
         return -1;
     if (!is_second_pass(skb) && notice_is_due(p, is_new, now))
         return turn_into_notice(skb);
-    return rewrite(skb, p, &p->ct.translated) ||
-           (p->ip.ttl > MAX_FORWARDED_TTL && set_ttl(skb, p, MAX_FORWARDED_TTL));
+    return rewrite(skb) || (p->ip.ttl > MAX_FORWARDED_TTL && set_ttl(skb, p, MAX_FORWARDED_TTL));
 }
 
 // Follows `translate_for_dsr`.
@@ -81,7 +80,7 @@ __noinline int forward_by_dsr(struct __sk_buff *skb) {
     const struct node *node = find_node();
     if (!p || !node)
         return TC_ACT_SHOT;
-    struct next_hop *hop = find_next_hop(skb, p, &p->ct.translated, node, coarse_now());
+    struct next_hop *hop = find_next_hop(skb, p, node);
     if (hop)
         return redirect_to_next_hop(skb, p, hop);
     set_mark(skb, MARK_SEEN);
@@ -108,7 +107,7 @@ __noinline int store_notice(struct __sk_buff *skb, __u32 now) {
     const struct tuple key = notice_key(p);
     p->ct = (struct ct_entry){.last_seen = now, .timeout = NOTICE_LIFETIME};
     if (!bpf_skb_load_bytes(skb, p->ip.payload_offset + NOTICE_OFFSET, &p->ct.translated, sizeof key))
-        bpf_map_update_elem(&conntrack_overflow, &key, &p->ct, BPF_ANY);
+        overflow_store(&key, &p->ct, BPF_ANY);
     return 0;
 }
 
@@ -118,7 +117,7 @@ __noinline int recall_notice(__u32 now) {
     if (!p)
         return false;
     const struct tuple key = notice_key(p);
-    struct ct_entry *notice = bpf_map_lookup_elem(&conntrack_overflow, &key);
+    struct ct_entry *notice = overflow_lookup(&key);
     if (!notice || ct_expired(notice, now))
         return false;
     if (notice->last_seen != now)
@@ -141,7 +140,7 @@ __noinline int receive_dsr(struct __sk_buff *skb, __u32 now) {
     // Otherwise policy would take the DSR address for the client.
     if (!recall_notice(now))
         return drop(skb, DROP_NO_CONNECTION);
-    if (rewrite(skb, p, &p->ct.translated))
+    if (rewrite(skb))
         return drop(skb, DROP_REWRITE_FAILED);
     p->came_by_dsr = true;
     p->dsr_backend = (struct backend){.address = p->tuple.destination, .port = p->tuple.destination_port};

@@ -8,6 +8,7 @@
 #include "fragments.h"
 #include "last_hop.h"
 #include "origin.h"
+#include "peers.h"
 #include "probe.h"
 
 #define LOOPBACK_IFINDEX 1
@@ -48,9 +49,9 @@ INLINE void choose_snat_source(const struct node *node, struct tuple *t) {
 }
 
 // Whether `handle_ingress` would mishandle the replies to `p` without a conntrack entry.
-INLINE bool replies_need_ct(const struct packet *p, enum egress_hook hook) {
+INLINE bool replies_need_ct(const struct packet *p, const struct node *node, enum egress_hook hook) {
     // It would redirect them straight to the pod, bypassing the netfilter that saw the request.
-    if (hook == TO_POD || find_pod(&p->tuple.source))
+    if (hook == TO_POD || is_local_pod(node, &p->tuple.source))
         return true;
     // It would mistake them for requests to a Service.
     struct service service;
@@ -61,7 +62,7 @@ INLINE bool replies_need_ct(const struct packet *p, enum egress_hook hook) {
 // Whether `p` goes from the gateway IP to a peer that may switch between the tunnel and the native path.
 INLINE bool path_needs_ct(const struct packet *p, const struct node *node) {
     return node->paths_vary && is_own_gateway(node, &p->tuple.source) && !may_be_probe(p) &&
-           kind_of(&p->tuple.destination) == RANGE_PEER_PODS;
+           is_peers_pod(&p->tuple.destination);
 }
 
 INLINE bool host_policy_needs_ct(const struct __sk_buff *skb, const struct packet *p) {
@@ -98,14 +99,14 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
             *ct = ct_default_entry(p, node, ct->last_seen);
             return DROP_NONE;
         }
-        if (reason)
+        if (unlikely(reason))
             return reason;
     }
     if (ct->flags & CT_SERVICE) {
         choose_snat_source(node, &ct->translated);
     } else if (hook != TO_POD && host_policy_needs_ct(skb, p)) {
         ct->ext_flags |= p->from_host ? 0 : CT_EXT_PATH_ONLY;
-    } else if (!replies_need_ct(p, hook)) {
+    } else if (!replies_need_ct(p, node, hook)) {
         // Only this node knows which Service address the socket connected to.
         if (report_flows && is_syn(p) && socket_lb_frontend(skb, p))
             report_start(skb, p);
@@ -138,7 +139,7 @@ INLINE bool belongs_in_tunnel(struct __sk_buff *skb, const struct packet *p, con
 __noinline int egress_to_peer(struct __sk_buff *skb, __u32 hook, __u32 now) {
     struct packet *p = find_packet();
     const struct node *node = find_node();
-    const struct range *range = p ? find_range(&p->tuple.destination) : NULL;
+    const struct range *range = p ? find_peer_range(&p->tuple.destination) : NULL;
     if (!node || !range || range->kind != RANGE_PEER_PODS)
         return PASS;
     const bool from_gateway = is_own_gateway(node, &p->tuple.source);
@@ -148,7 +149,7 @@ __noinline int egress_to_peer(struct __sk_buff *skb, __u32 hook, __u32 now) {
     if (hook != TO_UPLINK)
         return PASS;
     // Probes do not count as traffic, or they would keep their own rate high.
-    if (!is_probe)
+    if (!is_probe && node->paths_vary)
         mark_peer_busy(range, now);
     const bool tries_tunnel =
         is_probe && node->paths_vary && p->tuple.source_port == bpf_htons(TUNNEL_PROBE_PORT);
@@ -173,7 +174,7 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
         p->ct = ct_default_entry(p, node, now);
         reason = evaluate_egress(skb, p, node, hook);
     }
-    if (reason)
+    if (unlikely(reason))
         return drop_or_reject(skb, reason) == PASS ? inject_into_host(skb, p, node) : TC_ACT_SHOT;
     if (hook == TO_POD)
         report_pod_packet(skb, p, true);
@@ -181,18 +182,18 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
     const bool reply = ct->flags & CT_REPLY;
     const bool rewrites = ct->flags & CT_NAT && (reply || ct->flags & CT_FROM_STACK);
     if (rewrites) {
-        if (rewrite(skb, p, &ct->translated))
+        if (rewrite(skb))
             return drop(skb, DROP_REWRITE_FAILED);
         p->tuple = ct->translated;
     }
     if (hook == TO_POD && reply && ct->ext_flags & CT_EXT_DNS_PROXY)
         return send_to_dns_proxy(skb);
     // An ICMP error about an oversized request. The stack routed it by the DSR address.
-    if (reply && ct->ext_flags & CT_EXT_DSR) {
+    if (unlikely(reply && ct->ext_flags & CT_EXT_DSR)) {
         set_mark(skb, MARK_SEEN);
         return inject_into_host(skb, p, node);
     }
-    if (hook != TO_POD && (is_own_gateway(node, &p->tuple.source) || find_pod(&p->sender))) {
+    if (hook != TO_POD && (is_own_gateway(node, &p->tuple.source) || is_local_pod(node, &p->sender))) {
         const int verdict = egress_to_peer(skb, hook, now);
         if (verdict != PASS)
             return verdict;

@@ -84,7 +84,9 @@ INLINE int drop_unparsed(enum drop_reason reason) {
     return TC_ACT_SHOT;
 }
 
-INLINE int drop(struct __sk_buff *skb, enum drop_reason reason) {
+// Cold, so that the compiler moves every branch that leads to it out of the way. The loader knows no other
+// section for functions.
+SEC(".text") __noinline __attribute__((cold)) int drop(struct __sk_buff *skb, __u32 reason) {
     report(skb, EVENT_DROP, reason);
     return drop_unparsed(reason);
 }
@@ -124,8 +126,7 @@ __noinline int inspect_pod_packet(struct __sk_buff *skb, __u32 delivered) {
     // A packet between two pods of this node was reported as it left the first.
     if (!p || p->ip.fragment == LATER_FRAGMENT || (delivered && find_pod(&p->sender)))
         return 0;
-    const bool is_syn_ack = (p->tcp_flags & (TCP_SYN | TCP_ACK)) == (TCP_SYN | TCP_ACK);
-    if (is_syn_ack || is_icmp_error(p) || is_icmp(p->ipv6, p->tuple.protocol))
+    if (is_syn_ack(p) || is_icmp_error(p) || is_icmp(p->ipv6, p->tuple.protocol))
         return send_event(skb, EVENT_SIGNAL, DROP_NONE, 0);
 
     const __s32 size = p->ip.payload_offset + p->ip.payload_size - p->data_offset;
@@ -142,6 +143,6 @@ __noinline int inspect_pod_packet(struct __sk_buff *skb, __u32 delivered) {
 
 // Called for each packet that a pod sends, or that is `delivered` to one. This cheap filter skips most.
 INLINE void report_pod_packet(struct __sk_buff *skb, const struct packet *p, bool delivered) {
-    if (report_flows && (report_http || p->tcp_flags & TCP_SYN || !p->data_offset || is_dns(p)))
+    if (report_flows && (report_http || is_syn_ack(p) || !p->data_offset || is_dns(p)))
         inspect_pod_packet(skb, delivered);
 }

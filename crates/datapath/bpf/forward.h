@@ -4,13 +4,11 @@
 
 #include "events.h"
 #include "next_hop.h"
-#include "rewrite.h"
+#include "vxlan.h"
 
 // In `tc_index`, which unlike the mark nobody else has set by then.
 #define SECOND_PASS 0x1ace
 
-#define TUNNEL_VNI 1
-#define TUNNEL_TTL 64
 // The part of `struct bpf_tunnel_key` that every supported kernel knows.
 #define TUNNEL_KEY_SIZE (offsetof(struct bpf_tunnel_key, tunnel_label) + sizeof(__u32))
 
@@ -40,9 +38,8 @@ INLINE long ensure_link_header(struct __sk_buff *skb, const struct packet *p) {
 
 // Addresses the frame to one of Bootlace's devices.
 INLINE long set_gateway_mac(struct __sk_buff *skb, const struct packet *p) {
-    struct ethhdr frame = {.h_proto = skb->protocol};
-    __builtin_memset(&frame, GATEWAY_MAC_BYTE, 2 * ETH_ALEN);
-    frame.h_source[0] = 0x02; // VXLAN drops a frame from its own MAC address as a loop.
+    struct ethhdr frame;
+    address_to_gateway(&frame, skb->protocol);
     return ensure_link_header(skb, p) || bpf_skb_store_bytes(skb, 0, &frame, sizeof frame, 0);
 }
 
@@ -120,8 +117,10 @@ INLINE int redirect_to_next_hop(struct __sk_buff *skb, struct packet *p, struct 
         return bpf_redirect(hop->pod.ifindex, 0);
     if (!p->ip.offset && set_gateway_mac(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
-    if (hop->kind == HOP_TUNNEL)
-        return bpf_redirect(hop->ifindex, 0);
+    if (hop->kind == HOP_TUNNEL) {
+        const int verdict = !encrypts && hop->vxlan_peer ? encapsulate(skb, hop->vxlan_peer) : PASS;
+        return verdict == PASS ? bpf_redirect(hop->ifindex, 0) : verdict;
+    }
     // Unlike using the MAC address from the FIB lookup, this keeps the neighbour entry fresh.
     return bpf_redirect_neigh(hop->ifindex, &hop->neighbour, sizeof hop->neighbour, 0);
 }

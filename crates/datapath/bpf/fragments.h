@@ -36,7 +36,7 @@ INLINE struct tuple datagram_of(const struct packet *p) {
 // Gives later fragments the ports of the first, so that all match one conntrack entry. Call it only after the
 // source is verified.
 INLINE void track_fragment(struct packet *p) {
-    if (p->ip.fragment == NOT_FRAGMENTED || is_icmp_error(p))
+    if (likely(p->ip.fragment == NOT_FRAGMENTED) || is_icmp_error(p))
         return;
     const struct tuple datagram = datagram_of(p);
     if (p->ip.fragment == FIRST_FRAGMENT) {

@@ -29,18 +29,18 @@ INLINE bool is_link_local_multicast(const struct packet *p) {
 // Ingress of a pod's veth, on the host's side.
 SEC("classifier") int from_pod(struct __sk_buff *skb) {
     const int verdict = l2_respond(skb, ON_POD_LINK);
-    if (verdict != PASS)
+    if (unlikely(verdict != PASS))
         return verdict;
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, ETH_HLEN);
-    if (!node || !p)
+    if (unlikely(!node || !p))
         return drop(skb, DROP_MALFORMED);
-    if (is_link_local_multicast(p))
+    if (unlikely(is_link_local_multicast(p)))
         return TC_ACT_SHOT;
     const struct pod *sender = find_sender(skb->ifindex, &p->sender);
     if (!sender || !same_address(&p->sender, &p->tuple.source))
         return drop(skb, DROP_SPOOFED_SOURCE);
-    if (skb->mark == MARK_FROM_DNS_PROXY) {
+    if (unlikely(skb->mark == MARK_FROM_DNS_PROXY)) {
         p->from_dns_proxy = true;
         skb->mark = 0;
     }
@@ -55,38 +55,62 @@ SEC("classifier") int from_dns_proxy(struct __sk_buff *skb) {
     return p ? receive_from_dns_proxy(skb, p) : TC_ACT_SHOT;
 }
 
+// The outer source may be any address of the peer, but that peer must own the current packet's source.
+// Returns a `drop_reason`.
+INLINE int check_tunnel_source(const struct packet *p, const struct address *outer) {
+    const struct range *inner = find_peer_range(&p->sender);
+    if (!inner)
+        return DROP_FOREIGN_TUNNEL;
+    // A peer that encrypts has no VXLAN device, so it does not stop its pods from forging VXLAN packets.
+    if (inner->source_nat == SOURCE_NAT_ALWAYS || inner->path == PATH_WIREGUARD)
+        return DROP_CLEARTEXT;
+    if (!outer || same_address(&inner->owner, outer))
+        return DROP_NONE;
+    const struct range *peer = find_range(outer);
+    const bool is_same_peer = peer && peer->kind == RANGE_PEER && same_address(&peer->owner, &inner->owner);
+    return is_same_peer ? DROP_NONE : DROP_FOREIGN_TUNNEL;
+}
+
+// This and the next are global, to keep the addresses off the hooks' stacks. Both return a `drop_reason`.
+__noinline int admit_from_device(struct __sk_buff *skb) {
+    const struct packet *p = find_packet();
+    struct address outer;
+    if (!p)
+        return DROP_MALFORMED;
+    // Only a fragment that `reorder_fragment` has requeued has no outer header, and it was checked before.
+    if (get_tunnel_peer(skb, &outer))
+        return p->ip.fragment == NOT_FRAGMENTED ? DROP_MALFORMED : check_tunnel_source(p, NULL);
+    const enum drop_reason reason = check_tunnel_source(p, &outer);
+    if (!reason && !encrypts && !is_ipv6(&outer))
+        accept_peer(outer.words[3]);
+    return reason;
+}
+
+// Parses the inner packet.
+__noinline int admit_decapsulated(struct __sk_buff *skb, __u32 peer) {
+    struct packet *p = parse_packet(skb, ETH_HLEN);
+    if (!p)
+        return DROP_MALFORMED;
+    p->from_tunnel = true;
+    const struct address outer = mapped(peer);
+    return check_tunnel_source(p, &outer);
+}
+
 // Ingress of the VXLAN device.
 SEC("classifier") int from_tunnel(struct __sk_buff *skb) {
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, ETH_HLEN);
-    struct address outer;
-    if (!node || !p)
+    if (unlikely(!node || !p))
         return drop(skb, DROP_MALFORMED);
-    // Only a fragment that `reorder_fragment` has requeued has no outer header, and it was checked before.
-    const bool is_requeued = get_tunnel_peer(skb, &outer);
-    if (is_requeued && p->ip.fragment == NOT_FRAGMENTED)
-        return drop(skb, DROP_MALFORMED);
-
-    // The outer source may be any address of the peer, but that peer must own the inner source.
-    const struct range *inner = find_range(&p->sender);
-    if (!inner || (inner->kind != RANGE_PEER_PODS && inner->kind != RANGE_PEER))
-        return drop(skb, DROP_FOREIGN_TUNNEL);
-    // A peer that encrypts has no VXLAN device, so it does not stop its pods from forging VXLAN packets.
-    if (inner->source_nat == SOURCE_NAT_ALWAYS || inner->path == PATH_WIREGUARD)
-        return drop(skb, DROP_CLEARTEXT);
-    if (!is_requeued && !same_address(&inner->owner, &outer)) {
-        const struct range *peer = find_range(&outer);
-        if (!peer || peer->kind != RANGE_PEER || !same_address(&peer->owner, &inner->owner))
-            return drop(skb, DROP_FOREIGN_TUNNEL);
-    }
-    return handle_ingress(skb, p, node, FROM_TUNNEL);
+    const enum drop_reason reason = admit_from_device(skb);
+    return reason ? drop(skb, reason) : handle_ingress(skb, p, node, FROM_TUNNEL);
 }
 
 // Ingress of the WireGuard device, which has already checked the source against the peer's allowed IPs.
 SEC("classifier") int from_wireguard(struct __sk_buff *skb) {
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, 0);
-    if (!node || !p)
+    if (unlikely(!node || !p))
         return drop(skb, DROP_MALFORMED);
     // The agent updates the allowed IPs slightly later than `ranges`.
     if (kind_of(&p->sender) != RANGE_PEER_PODS)
@@ -105,6 +129,13 @@ INLINE bool would_lower_tunnel_mtu(struct __sk_buff *skb, const struct packet *p
     return peer && peer->kind == RANGE_PEER && same_address(&peer->owner, &p->tuple.source);
 }
 
+// For the packets that end at this hook.
+INLINE int take_at_uplink(struct __sk_buff *skb, const struct packet *p, const struct node *node) {
+    if (would_lower_tunnel_mtu(skb, p, node))
+        return drop(skb, DROP_TUNNEL_MTU);
+    return may_be_bfd(p) ? answer_bfd(skb) : may_be_health_check(p) ? answer_health_check(skb) : PASS;
+}
+
 INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header, bool is_bridge) {
     if (encrypts && drop_ingress_cleartext(skb, link_header) != PASS)
         return TC_ACT_SHOT;
@@ -117,18 +148,23 @@ INLINE int uplink_ingress(struct __sk_buff *skb, __u32 link_header, bool is_brid
     // The kernel takes UDP for the host's address from a broadcast frame too.
     if (skb->pkt_type != PACKET_HOST && !is_for_isolated_host())
         return PASS;
-    // A first fragment goes on, since later ones may be waiting for it.
-    if (is_for_tunnel_port(&p->tuple, node) && p->ip.fragment == NOT_FRAGMENTED &&
-        kind_of(&p->sender) == RANGE_PEER)
-        return PASS;
-    if (would_lower_tunnel_mtu(skb, p, node))
-        return drop(skb, DROP_TUNNEL_MTU);
-    const int verdict = may_be_bfd(p)            ? answer_bfd(skb)
-                        : may_be_health_check(p) ? answer_health_check(skb)
-                                                 : PASS;
-    if (verdict != PASS)
-        return verdict;
-    p->from_bridge = is_bridge;
+    const bool may_decapsulate =
+        !encrypts && link_header && !is_bridge && is_for_tunnel_port(&p->tuple, node);
+    const __be32 peer = may_decapsulate ? decapsulate(skb) : 0;
+    if (peer) {
+        const enum drop_reason reason = admit_decapsulated(skb, peer);
+        if (reason)
+            return drop(skb, reason);
+    } else {
+        // A first fragment goes on, since later ones may be waiting for it.
+        if (is_for_tunnel_port(&p->tuple, node) && p->ip.fragment == NOT_FRAGMENTED &&
+            kind_of(&p->sender) == RANGE_PEER)
+            return PASS;
+        const int verdict = take_at_uplink(skb, p, node);
+        if (unlikely(verdict != PASS))
+            return verdict;
+        p->from_bridge = is_bridge;
+    }
     return handle_ingress(skb, p, node, FROM_UPLINK);
 }
 
@@ -156,15 +192,20 @@ SEC("classifier") int from_ip_uplink(struct __sk_buff *skb) {
 
 INLINE int egress_unless_seen(struct __sk_buff *skb, __u32 link_header) {
     const struct node *node = find_node();
-    if (!node || is_seen(skb, node))
+    if (!node)
         return PASS;
+    if (is_seen(skb, node)) {
+        if (link_header)
+            watch_for_tunnel_hop(skb);
+        return PASS;
+    }
     if (link_header && skb->protocol == bpf_htons(ETH_P_ARP))
         return reply_to_arp(skb, ON_UPLINK_EGRESS);
     struct packet *p = parse_packet(skb, link_header);
     if (!p || is_loopback(&p->tuple.destination))
         return PASS;
     const int verdict = link_header && p->icmp_type ? answer_own_icmp(skb) : PASS;
-    if (verdict != PASS)
+    if (unlikely(verdict != PASS))
         return verdict;
     return handle_egress(skb, p, node, TO_UPLINK);
 }
@@ -187,7 +228,7 @@ SEC("classifier") int to_pod(struct __sk_buff *skb) {
     struct packet *p = parse_packet(skb, ETH_HLEN);
     // Policy cannot be evaluated on a packet that does not parse, and only host sockets are exempt from
     // policy.
-    if (!node || !p)
+    if (unlikely(!node || !p))
         return skb->sk && !skb->ingress_ifindex ? PASS : drop(skb, DROP_MALFORMED);
     if (is_link_local_multicast(p) || (has_seen_mark(skb) && destination_was_admitted(p)))
         return PASS;
@@ -207,20 +248,26 @@ SEC("classifier") int to_ip_uplink(struct __sk_buff *skb) {
 SEC("classifier") int to_tunnel(struct __sk_buff *skb) {
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, ETH_HLEN);
-    if (!node || !p)
+    if (unlikely(!node || !p))
         return drop(skb, DROP_MALFORMED);
-    if (is_link_local_multicast(p))
+    if (unlikely(is_link_local_multicast(p)))
         return TC_ACT_SHOT;
     if (!is_seen(skb, node)) {
         int verdict = handle_egress(skb, p, node, TO_TUNNEL);
-        if (verdict != PASS)
+        if (unlikely(verdict != PASS))
             return verdict;
     }
-    const struct range *range = find_range(&p->tuple.destination);
+    const struct range *range = find_peer_range(&p->tuple.destination);
     if (!range || range->kind != RANGE_PEER_PODS)
         return drop(skb, DROP_NO_ROUTE);
     if (range->path == PATH_WIREGUARD)
         return drop(skb, DROP_CLEARTEXT);
+    if (!encrypts && !is_ipv6(&range->owner)) {
+        const int verdict = encapsulate(skb, range->owner.words[3]);
+        if (unlikely(verdict != PASS))
+            return verdict;
+        await_tunnel_hop(skb, p, range->owner.words[3]);
+    }
     // The outer packet inherits the mark, so a masquerade request for the inner packet must be cleared.
     set_mark(skb, MARK_SEEN);
     return set_gateway_mac(skb, p) || set_tunnel_peer(skb, &range->owner) ? drop(skb, DROP_REWRITE_FAILED)
@@ -231,9 +278,9 @@ SEC("classifier") int to_tunnel(struct __sk_buff *skb) {
 SEC("classifier") int to_wireguard(struct __sk_buff *skb) {
     const struct node *node = find_node();
     struct packet *p = parse_packet(skb, 0);
-    if (!node || !p)
+    if (unlikely(!node || !p))
         return drop(skb, DROP_MALFORMED);
-    if (is_link_local_multicast(p))
+    if (unlikely(is_link_local_multicast(p)))
         return TC_ACT_SHOT;
     const enum range_kind kind = kind_of(&p->tuple.destination);
     if (kind != RANGE_PEER_PODS)

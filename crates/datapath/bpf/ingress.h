@@ -12,13 +12,19 @@
 #include "fragments.h"
 #include "last_hop.h"
 #include "origin.h"
+#include "peers.h"
 #include "probe.h"
 
 enum ingress_hook {
     FROM_POD,
     FROM_TUNNEL,
+    // With `packet.from_tunnel` if the hook has taken it out of the tunnel itself.
     FROM_UPLINK,
 };
+
+INLINE bool is_from_uplink(const struct packet *p, enum ingress_hook hook) {
+    return hook == FROM_UPLINK && !p->from_tunnel;
+}
 
 INLINE bool masquerades(const struct packet *p, const struct node *node, const struct range *range) {
     if (range && range->source_nat != SOURCE_NAT_IF_ENABLED)
@@ -33,9 +39,9 @@ INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingr
     const struct address *destination = &ct->translated.destination;
     const bool service = ct->flags & CT_SERVICE;
 
-    if (find_pod(destination)) {
+    if (is_local_pod(node, destination)) {
         // Outside clients that address a pod directly must pass the host's firewall.
-        if (hook == FROM_UPLINK && !service && kind_of(&p->sender) != RANGE_PEER_PODS)
+        if (is_from_uplink(p, hook) && !service && !is_peers_pod(&p->sender))
             ct->flags |= CT_VIA_STACK;
         return true;
     }
@@ -46,12 +52,12 @@ INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingr
         return ct->ext_flags & CT_EXT_PATH_ONLY || is_for_isolated_host();
     }
 
-    const struct range *range = find_range(destination);
-    const enum range_kind kind = range ? range->kind : RANGE_OUTSIDE;
-    if (hook == FROM_POD && kind == RANGE_PEER_PODS)
+    if (hook == FROM_POD && is_peers_pod(destination))
         return true;
 
-    if (hook == FROM_UPLINK && p->wants_dsr && kind == RANGE_PEER_PODS &&
+    const struct range *range = find_range(destination);
+    const enum range_kind kind = range ? range->kind : RANGE_OUTSIDE;
+    if (is_from_uplink(p, hook) && p->wants_dsr && kind == RANGE_PEER_PODS &&
         kind_of(&p->sender) == RANGE_OUTSIDE) {
         ct->translated.source = dsr_address(node, destination);
         // A stateful firewall on the native path would drop a connection without replies.
@@ -105,16 +111,17 @@ INLINE bool must_move_source_port(struct __sk_buff *skb, const struct packet *p,
 }
 
 // Whether socket LB or the sending node has already picked the backend. That saves three lookups.
-INLINE bool is_load_balanced_already(struct __sk_buff *skb, const struct packet *p, enum ingress_hook hook) {
+INLINE bool is_load_balanced_already(struct __sk_buff *skb, const struct packet *p, const struct node *node,
+                                     enum ingress_hook hook) {
     if (hook == FROM_POD)
         return socket_lb_frontend(skb, p);
-    return hook == FROM_TUNNEL || find_pod(&p->tuple.destination);
+    return !is_from_uplink(p, hook) || is_local_pod(node, &p->tuple.destination);
 }
 
 // Whether a router may have moved the packet's connection here from another node.
 INLINE bool may_have_moved(const struct packet *p, const struct node *node, enum ingress_hook hook) {
-    return hook == FROM_UPLINK && node->serves_dsr && p->tuple.protocol == IPPROTO_TCP && p->data_offset &&
-           !(p->tcp_flags & TCP_SYN);
+    return is_from_uplink(p, hook) && node->serves_dsr && p->tuple.protocol == IPPROTO_TCP &&
+           p->data_offset && !(p->tcp_flags & TCP_SYN);
 }
 
 // The host would forward such a packet back to the router that sent it.
@@ -123,13 +130,13 @@ __noinline int is_for_a_pools_address(void) {
     if (!p)
         return false;
     const struct frontend_key key = {.address = p->tuple.destination};
-    const struct frontend *frontend = bpf_map_lookup_elem(&frontends, &key);
+    const struct frontend *frontend = lookup_in(&frontends, SLOT_CURRENT, &key);
     return frontend && frontend->flags & FRONTEND_OUTSIDE_ONLY;
 }
 
 INLINE bool is_stray(const struct packet *p, const struct node *node) {
-    const struct address own = of_family(node->underlay, &p->tuple.destination);
-    return !(p->ct.flags & CT_SERVICE) && !same_address(&p->tuple.destination, &own) &&
+    const struct address *to = &p->tuple.destination;
+    return !(p->ct.flags & CT_SERVICE) && !is_own_address(node, to) && !is_local_pod(node, to) &&
            is_for_a_pools_address();
 }
 
@@ -142,7 +149,8 @@ INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p
         ct->translated.destination = p->dsr_backend.address;
         ct->translated.destination_port = p->dsr_backend.port;
         ct->flags |= CT_SERVICE | CT_NAT;
-    } else if ((can_create || may_resume) && !is_load_balanced_already(skb, p, hook)) {
+    } else if (((can_create && can_pick_backend(p)) || may_resume) &&
+               !is_load_balanced_already(skb, p, node, hook)) {
         enum scope scope = hook == FROM_POD ? SCOPE_INSIDE : SCOPE_OUTSIDE;
         enum drop_reason reason = load_balance(skb, p, scope, &p->tuple.source, may_resume);
         if (reason)
@@ -154,7 +162,7 @@ INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p
             same_address(&p->tuple.source, &ct->translated.destination))
             ct->translated.source = p->tuple.destination;
     }
-    if (hook == FROM_UPLINK && is_stray(p, node))
+    if (is_from_uplink(p, hook) && is_stray(p, node))
         return DROP_NO_CONNECTION;
     // The uplink's hook would also drop it, but only after creating an entry with the wrong path.
     if (encrypts && kind_of(&ct->translated.destination) == RANGE_KEYLESS)
@@ -163,23 +171,19 @@ INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p
         return DROP_NONE;
     // The opposite of `reply_tuple_is_taken`.
     const bool is_for_host_backend = ct->flags & CT_SERVICE && uses_stack(ct) && !ct->mark;
-    if (hook == FROM_UPLINK && is_for_host_backend && p->tuple.protocol == IPPROTO_TCP &&
+    if (is_from_uplink(p, hook) && is_for_host_backend && p->tuple.protocol == IPPROTO_TCP &&
         host_has_connection(skb))
         ct->translated.source_port = random_nat_port(node);
     if (can_create && ct->mark == MARK_MASQUERADE && must_move_source_port(skb, p, hook)) {
         ct->translated.source_port = bpf_htons(FIRST_KERNEL_NAT_PORT | bpf_get_prandom_u32());
         ct->flags |= CT_NAT;
     }
-    if (hook == FROM_UPLINK && node->has_policy_routing && ct->flags & CT_SERVICE && !p->came_by_dsr &&
+    if (is_from_uplink(p, hook) && node->has_policy_routing && ct->flags & CT_SERVICE && !p->came_by_dsr &&
         !(ct->ext_flags & CT_EXT_DSR) && replies_would_stray(skb))
         ct->ext_flags |= CT_EXT_LAST_HOP;
     if (hook != FROM_POD && is_from_peer_host(p))
         ct->ext_flags |= CT_EXT_FROM_PEER_HOST;
     return admit_connection(skb, p, can_create);
-}
-
-INLINE bool is_for_tunnel_port(const struct tuple *t, const struct node *node) {
-    return t->protocol == IPPROTO_UDP && node->tunnel_port && t->destination_port == node->tunnel_port;
 }
 
 // After masquerading, a packet to the tunnel's port would pass for the node's own, with any inner source.
@@ -197,72 +201,78 @@ INLINE bool could_forge_tunnel(const struct packet *p, const struct node *node, 
 // `lace_host`.
 INLINE int pass_to_stack(struct __sk_buff *skb, const struct packet *p, const struct node *node,
                          enum ingress_hook hook) {
-    bool from_peer = hook == FROM_TUNNEL;
+    bool from_peer = p->from_tunnel;
     const struct address *to = &p->tuple.destination;
-    if (hook == FROM_UPLINK &&
+    if (is_from_uplink(p, hook) &&
         (is_own_gateway(node, to) || (node->tunnel_port && kind_of(to) == RANGE_LOCAL_PODS)))
-        from_peer = kind_of(&p->sender) == RANGE_PEER_PODS;
+        from_peer = is_peers_pod(&p->sender);
     return from_peer ? inject_into_host(skb, p, node) : PASS;
+}
+
+INLINE int refuse(struct __sk_buff *skb, const struct packet *p, const struct node *node,
+                  enum drop_reason reason) {
+    if (reason == DROP_NO_CONNECTION && is_echo_request(p) && p->ip.fragment == NOT_FRAGMENTED)
+        return answer_echo(skb, 0);
+    const int verdict = drop_or_reject(skb, reason);
+    // With br_netfilter, the packet has passed PREROUTING without its mark.
+    return verdict == PASS && p->from_bridge ? inject_into_host(skb, p, node) : verdict;
 }
 
 INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct node *node,
                           enum ingress_hook hook) {
-    if (hook != FROM_POD && may_be_probe(p)) {
+    if (unlikely(hook != FROM_POD && may_be_probe(p))) {
         const int verdict = handle_probe(skb);
         if (verdict != PASS)
             return verdict;
     }
-    const struct coarse_time time = coarse_now();
-    const __u32 now = time.seconds;
+    const __u32 now = coarse_now().seconds;
+    if (hook == FROM_TUNNEL)
+        p->from_tunnel = true;
     const struct ct_entry *ct = &p->ct;
     enum drop_reason reason = DROP_NONE;
-    p->from_tunnel = hook == FROM_TUNNEL;
-    track_fragment(p);
-    if (p->ip.fragment != NOT_FRAGMENTED && reorder_fragment(skb, hook, now))
-        return TC_ACT_SHOT;
-    if (hook != FROM_POD && may_be_dsr_address(&p->sender)) {
+    if (unlikely(p->ip.fragment != NOT_FRAGMENTED)) {
+        track_fragment(p);
+        if (reorder_fragment(skb, p->from_tunnel ? FROM_TUNNEL : hook, now))
+            return TC_ACT_SHOT;
+    }
+    if (unlikely(hook != FROM_POD && may_be_dsr_address(&p->sender))) {
         const int verdict = receive_dsr(skb, now);
         if (verdict != PASS)
             return verdict;
     }
     const bool is_new =
         !match_connection(skb, p, node, hook == FROM_POD ? SCOPE_INSIDE : SCOPE_OUTSIDE, now, &reason);
-    if (is_new) {
+    if (unlikely(is_new)) {
         p->ct = ct_default_entry(p, node, now);
         reason = evaluate_ingress(skb, p, node, hook);
     }
-    if (reason == DROP_NO_CONNECTION && is_echo_request(p) && p->ip.fragment == NOT_FRAGMENTED)
-        return answer_echo(skb, 0);
-    // With br_netfilter, the packet has passed PREROUTING without its mark.
-    if (reason && p->from_bridge)
-        return drop_or_reject(skb, reason) == PASS ? inject_into_host(skb, p, node) : TC_ACT_SHOT;
-    if (reason)
-        return drop_or_reject(skb, reason);
-    if (hook == FROM_UPLINK && ct->ext_flags & CT_EXT_DSR && !(ct->flags & CT_REPLY))
+    if (unlikely(reason))
+        return refuse(skb, p, node, reason);
+    if (unlikely(is_from_uplink(p, hook) && ct->ext_flags & CT_EXT_DSR && !(ct->flags & CT_REPLY)))
         return translate_for_dsr(skb, is_new, now) ? drop(skb, DROP_REWRITE_FAILED) : forward_by_dsr(skb);
     if ((hook == FROM_POD || ct->flags & CT_SERVICE) && could_forge_tunnel(p, node, &ct->translated))
         return drop(skb, DROP_TUNNEL_PORT);
 
-    struct next_hop *hop = uses_stack(ct) ? NULL : find_next_hop(skb, p, &ct->translated, node, time);
+    struct next_hop *hop = uses_stack(ct) ? NULL : find_next_hop(skb, p, node);
     if (hook == FROM_POD || (hop && hop->kind == HOP_POD))
         report_pod_packet(skb, p, hook != FROM_POD);
     const bool reply = ct->flags & CT_REPLY, rewrites = ct->flags & CT_NAT;
     const bool uses_last_hop = ct->ext_flags & CT_EXT_LAST_HOP;
     const bool is_proxied = ct->ext_flags & CT_EXT_DNS_PROXY;
-    if (hook == FROM_POD && is_proxied && !reply && !p->from_dns_proxy)
+    if (unlikely(hook == FROM_POD && is_proxied && !reply && !p->from_dns_proxy))
         return send_to_dns_proxy(skb);
-    if (hook == FROM_UPLINK && uses_last_hop && !reply && !p->came_by_dsr)
+    if (unlikely(is_from_uplink(p, hook) && uses_last_hop && !reply && !p->came_by_dsr))
         remember_last_hop(skb);
     if (!hop && reply && !(ct->flags & CT_FROM_STACK))
         return pass_to_stack(skb, p, node, hook);
-    if (rewrites && rewrite(skb, p, &ct->translated))
+    if (rewrites && rewrite_in_place(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
-    if (hook == FROM_POD && uses_last_hop && reply && hop) {
+    if (unlikely(hook == FROM_POD && uses_last_hop && reply && hop)) {
         const int verdict = return_by_last_hop(skb);
         if (verdict != PASS)
             return verdict;
     }
-    if (hop && is_proxied && reply)
+    if (unlikely(hop && is_proxied && reply))
         return send_to_dns_proxy(skb);
     if (hop)
         return redirect_to_next_hop(skb, p, hop);
@@ -273,11 +283,8 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
     // Netfilter may still DNAT a packet that we did not translate, so the egress hook must track that one
     // again.
     set_mark(skb, ct->mark | (rewrites || !uses_stack(ct) ? MARK_SEEN : 0));
-    if (ct->mark == MARK_SNAT_TO_GATEWAY) {
-        mark_peer_busy(find_range(&ct->translated.destination), now);
-        if (encode_origin_in_ttl(skb, p))
-            return drop(skb, DROP_REWRITE_FAILED);
-    }
+    if (ct->mark == MARK_SNAT_TO_GATEWAY && encode_origin_in_ttl(skb, p))
+        return drop(skb, DROP_REWRITE_FAILED);
     // With br_netfilter, the packet has passed PREROUTING under its old addresses, and would not again.
     return rewrites && p->from_bridge ? inject_into_host(skb, p, node) : pass_to_stack(skb, p, node, hook);
 }

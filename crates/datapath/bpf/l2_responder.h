@@ -197,7 +197,7 @@ __noinline int answer_own_icmp(struct __sk_buff *skb) {
 INLINE int l2_respond(struct __sk_buff *skb, enum link link) {
     if (skb->vlan_present || skb->pkt_type > PACKET_MULTICAST)
         return PASS;
-    if (skb->protocol == bpf_htons(ETH_P_ARP))
+    if (unlikely(skb->protocol == bpf_htons(ETH_P_ARP)))
         return reply_to_arp(skb, link);
     // A solicitation is small, with whatever options.
     return skb->protocol == bpf_htons(ETH_P_IPV6) && skb->len <= 128 ? reply_to_ndp(skb, link) : PASS;

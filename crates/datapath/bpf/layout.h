@@ -30,6 +30,10 @@ typedef unsigned long long __u64;
 #define TUNNEL_PROBE_PORT 9748
 #define SYNC_PROBE_PORT   9749
 
+// The range from which the VXLAN device picks source ports: the kernel's default one.
+#define FIRST_TUNNEL_SOURCE_PORT 32768
+#define LAST_TUNNEL_SOURCE_PORT  60999
+
 // Bootlace's devices all have the MAC address that repeats this byte.
 #define GATEWAY_MAC_BYTE 0xee
 
@@ -61,7 +65,8 @@ struct node {
     __u8 has_policy_routing;
     // Some frontend has FRONTEND_DSR.
     __u8 serves_dsr;
-    __u8 pad;
+    // Some route of the host's has several next hops.
+    __u8 has_multipath;
     // Keys the SYN cookies of health_check.h.
     __u32 secret;
 };
@@ -287,6 +292,13 @@ enum pool {
     POOL_CONNECTIONS,
 };
 
+// The slots of a map that grows. See maps.h.
+enum slot {
+    SLOT_CURRENT,
+    // Only in maps that the programs write, and only while the agent copies from it.
+    SLOT_FORMER,
+};
+
 // Account 0 holds the node's totals.
 #define ACCOUNTS 16384
 
@@ -475,6 +487,9 @@ struct event {
 enum tally {
     TALLY_LOST_EVENTS,
     TALLY_AUDITED,
+    // Writes to `conntrack_overflow`, and that count when the agent last found the map empty.
+    TALLY_OVERFLOW_WRITES,
+    TALLY_OVERFLOW_WRITES_WHEN_EMPTY,
 };
 
 enum drop_reason {

@@ -31,11 +31,16 @@ __noinline int host_serves_destination(struct __sk_buff *skb) {
     return p && find_binding(skb, &p->tuple, p->ipv6) == BOUND_TO_THE_ADDRESS;
 }
 
+// A TCP connection that is picked up midstream has its backend already.
+INLINE bool can_pick_backend(const struct packet *p) {
+    return p->tuple.protocol == IPPROTO_UDP || is_syn(p);
+}
+
 // Picks a backend if a new connection is addressed to a Service. `client` is the key for session affinity.
 // With `may_resume`, the connection may have begun through another node.
 INLINE enum drop_reason load_balance(struct __sk_buff *skb, struct packet *p, enum scope scope,
                                      const struct address *client, bool may_resume) {
-    const bool starts = p->tuple.protocol == IPPROTO_UDP || is_syn(p);
+    const bool starts = can_pick_backend(p);
     struct service service;
     if (!(starts || may_resume) || !find_service_for(&service, p, scope))
         return DROP_NONE;

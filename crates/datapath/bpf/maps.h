@@ -12,6 +12,23 @@
         __uint(map_flags, flags);                                                                            \
     } name SEC(".maps")
 
+// A hash table's index takes its memory at once, so a large one starts small. The agent puts a larger copy in
+// the first of its slots, and the programs reach it only through those. See src/bpf/growth.rs.
+#define GROWING(name, kind, key_type, value_type, flags, slots)                                              \
+    struct name##_shape {                                                                                    \
+        __uint(type, BPF_MAP_TYPE_##kind);                                                                   \
+        __uint(key_size, sizeof(key_type));                                                                  \
+        __uint(value_size, sizeof(value_type));                                                              \
+        __uint(max_entries, 1);                                                                              \
+        __uint(map_flags, flags);                                                                            \
+    } name##_at_load SEC(".maps");                                                                           \
+    struct {                                                                                                 \
+        __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);                                                            \
+        __type(key, __u32);                                                                                  \
+        __uint(max_entries, slots);                                                                          \
+        __array(values, struct name##_shape);                                                                \
+    } name SEC(".maps")
+
 // For state that an upgrade may lose.
 #define UNPINNED(name, kind, key_type, value_type, entries, flags)                                           \
     struct {                                                                                                 \
@@ -26,6 +43,9 @@
 
 // Per-CPU scratch space. A hook runs to completion before the next one starts on that CPU.
 #define SCRATCH(name, value_type) PER_CPU(name, value_type, 1)
+
+// Set when the programs are loaded.
+const volatile bool encrypts;
 
 struct maglev_table {
     __u16 slots[MAGLEV_SIZE];
@@ -44,10 +64,10 @@ MAP(pod_namespaces, HASH, __u64, __u8, BPF_F_NO_PREALLOC);
 MAP(ranges, LPM_TRIE, struct range_key, struct range, BPF_F_NO_PREALLOC);
 // The peers' gateway IPs.
 MAP(gateways, HASH, struct address, __u8, BPF_F_NO_PREALLOC);
-MAP(frontends, HASH, struct frontend_key, struct frontend, BPF_F_NO_PREALLOC);
-MAP(backends, HASH, struct slot_key, struct backend, BPF_F_NO_PREALLOC);
+GROWING(frontends, HASH, struct frontend_key, struct frontend, BPF_F_NO_PREALLOC, 1);
+GROWING(backends, HASH, struct slot_key, struct backend, BPF_F_NO_PREALLOC, 1);
 // The reverse index of `backends`. UDP and session affinity use it to check that a backend still exists.
-MAP(members, HASH, struct member_key, __u8, BPF_F_NO_PREALLOC);
+GROWING(members, HASH, struct member_key, __u8, BPF_F_NO_PREALLOC, 1);
 MAP(source_ranges, LPM_TRIE, struct source_range_key, __u8, BPF_F_NO_PREALLOC);
 // Each has the slot in `backends` for every hash value. Frontends with the same backends share one.
 MAP(maglev_tables, HASH, __u64, struct maglev_table, BPF_F_NO_PREALLOC);
@@ -76,9 +96,9 @@ MAP(busy_peers, LRU_HASH, struct address, __u32, 0);
 MAP(probes, LRU_HASH, __u32, __u32, 0);
 // See conntrack_maps.h and conntrack_quota.h.
 MAP(conntrack, HASH, struct tuple, struct ct_entry, BPF_F_NO_PREALLOC);
-MAP(conntrack_overflow, LRU_HASH, struct tuple, struct ct_entry, 0);
+GROWING(conntrack_overflow, LRU_HASH, struct tuple, struct ct_entry, 0, 2);
 MAP(accounts, ARRAY, __u32, struct account, 0);
-MAP(affinities, LRU_HASH, struct affinity_key, struct affinity, 0);
+GROWING(affinities, LRU_HASH, struct affinity_key, struct affinity, 0, 1);
 // For the DNS proxy: the `verdict.names` of a pod's lookups. The key has no source port.
 MAP(dns_filters, LRU_HASH, struct tuple, __u64, 0);
 // See fragments.h.
@@ -97,6 +117,23 @@ INLINE void *lookup_singleton(void *array) {
     return bpf_map_lookup_elem(array, &only);
 }
 
+// These three are for a map that grows.
+INLINE void *lookup_in(void *slots, __u32 slot, const void *key) {
+    void *map = bpf_map_lookup_elem(slots, &slot);
+    return map ? bpf_map_lookup_elem(map, key) : NULL;
+}
+
+INLINE long update_current(void *slots, const void *key, const void *value, __u64 flags) {
+    void *map = lookup_singleton(slots);
+    return map ? bpf_map_update_elem(map, key, value, flags) : -1;
+}
+
+// Returns whether there was such an entry.
+INLINE bool delete_in(void *slots, __u32 slot, const void *key) {
+    void *map = bpf_map_lookup_elem(slots, &slot);
+    return map && !bpf_map_delete_elem(map, key);
+}
+
 INLINE const struct node *find_node(void) {
     return lookup_singleton(&this_node);
 }
@@ -112,6 +149,17 @@ INLINE bool is_peer_gateway(const struct address *address) {
 INLINE bool is_own_gateway(const struct node *node, const struct address *address) {
     const struct address own = of_family(node->gateway_ip, address);
     return same_address(address, &own);
+}
+
+// Its gateway IP, or the address at which peers reach it.
+INLINE bool is_own_address(const struct node *node, const struct address *address) {
+    const struct address underlay = of_family(node->underlay, address);
+    return same_address(address, &underlay) || is_own_gateway(node, address);
+}
+
+// Spares the host's own traffic the lookup.
+INLINE bool is_local_pod(const struct node *node, const struct address *address) {
+    return !is_own_address(node, address) && find_pod(address);
 }
 
 INLINE const struct range *find_range(const struct address *address) {

@@ -5,9 +5,6 @@
 #include "clock.h"
 #include "packet.h"
 
-#define AF_INET  2
-#define AF_INET6 10
-
 enum hop_kind {
     // The packet cannot be redirected, or the stack must send an ICMP error for it.
     HOP_STACK,
@@ -21,6 +18,8 @@ struct next_hop {
     struct pod pod;
     __u32 ifindex;
     struct bpf_redir_neigh neighbour;
+    // For HOP_TUNNEL, if that is VXLAN over IPv4. Else zero.
+    __be32 vxlan_peer;
 };
 
 // The next hop between two addresses, valid during `tick`.
@@ -100,6 +99,7 @@ INLINE bool resolve_next_hop(struct __sk_buff *skb, const struct packet *p, cons
     mark_peer_busy(range, now);
     if (range && uses_tunnel(&p->ct, range)) {
         hop->ifindex = range->path == PATH_WIREGUARD ? node->wireguard_ifindex : node->tunnel_ifindex;
+        hop->vxlan_peer = range->path == PATH_WIREGUARD || is_ipv6(&range->owner) ? 0 : range->owner.words[3];
         hop->kind = needs_sizing(p, range, too_big) ? HOP_STACK : HOP_TUNNEL;
         return true;
     }
@@ -114,23 +114,37 @@ INLINE bool exceeds_pod_mtu(const struct __sk_buff *skb, const struct packet *p,
     return skb->len - p->ip.offset > node->pod_mtu && !skb->gso_size;
 }
 
-// `t` is the tuple that the packet will leave with. NULL means the stack.
-INLINE struct next_hop *find_next_hop(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
-                                      const struct node *node, struct coarse_time now) {
+// Fills a slot of the cache for the current packet. Global, to keep the FIB's key off the caller's stack.
+__noinline int cache_next_hop(struct __sk_buff *skb, __u32 slot, __u32 is_ordinary) {
+    const struct packet *p = find_packet();
+    const struct node *node = find_node();
+    struct cached_hop *cached = bpf_map_lookup_elem(&next_hop_cache, &slot);
+    if (!p || !node || !cached)
+        return 0;
+    const struct tuple *t = &p->ct.translated;
+    const struct coarse_time now = coarse_now();
+    const bool cacheable =
+        resolve_next_hop(skb, p, t, node, exceeds_pod_mtu(skb, p, node), now.seconds, &cached->hop);
+    cached->tunnelled = p->ct.ext_flags & CT_EXT_TUNNELLED;
+    cached->source = t->source;
+    cached->destination = t->destination;
+    cached->tick = cacheable && is_ordinary && cached->hop.kind != HOP_STACK ? now.tick : 0;
+    return 0;
+}
+
+// For the tuple that the packet will leave with. NULL means the stack.
+INLINE struct next_hop *find_next_hop(struct __sk_buff *skb, const struct packet *p,
+                                      const struct node *node) {
+    const struct tuple *t = &p->ct.translated;
     const __u32 slot = next_hop_slot(t);
     struct cached_hop *cached = bpf_map_lookup_elem(&next_hop_cache, &slot);
     if (!cached || p->ip.ttl <= 1)
         return NULL;
-    const bool too_big = exceeds_pod_mtu(skb, p, node);
-    const bool ordinary = !too_big && p->ip.fragment == NOT_FRAGMENTED;
+    const bool is_ordinary = !exceeds_pod_mtu(skb, p, node) && p->ip.fragment == NOT_FRAGMENTED;
     const bool tunnelled = p->ct.ext_flags & CT_EXT_TUNNELLED;
-    if (!ordinary || cached->tick != now.tick || cached->tunnelled != tunnelled ||
-        !same_address(&cached->destination, &t->destination) || !same_address(&cached->source, &t->source)) {
-        const bool cacheable = resolve_next_hop(skb, p, t, node, too_big, now.seconds, &cached->hop);
-        cached->tunnelled = tunnelled;
-        cached->source = t->source;
-        cached->destination = t->destination;
-        cached->tick = cacheable && ordinary && cached->hop.kind != HOP_STACK ? now.tick : 0;
-    }
+    if (unlikely(!is_ordinary || cached->tick != bpf_jiffies64() || cached->tunnelled != tunnelled ||
+                 !same_address(&cached->destination, &t->destination) ||
+                 !same_address(&cached->source, &t->source)))
+        cache_next_hop(skb, slot, is_ordinary);
     return cached->hop.kind == HOP_STACK ? NULL : &cached->hop;
 }

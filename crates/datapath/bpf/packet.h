@@ -86,6 +86,10 @@ INLINE bool is_syn(const struct packet *p) {
     return (p->tcp_flags & (TCP_SYN | TCP_ACK | TCP_RST | TCP_FIN)) == TCP_SYN;
 }
 
+INLINE bool is_syn_ack(const struct packet *p) {
+    return (p->tcp_flags & (TCP_SYN | TCP_ACK)) == (TCP_SYN | TCP_ACK);
+}
+
 INLINE bool is_echo_request(const struct packet *p) {
     return p->icmp_type == (p->ipv6 ? ICMPV6_ECHO_REQUEST : ICMP_ECHO_REQUEST);
 }
@@ -93,12 +97,6 @@ INLINE bool is_echo_request(const struct packet *p) {
 // The address that opened the packet's connection.
 INLINE const struct address *client_of(const struct packet *p) {
     return p->ct.flags & CT_REPLY ? &p->ct.translated.destination : &p->tuple.source;
-}
-
-INLINE __u32 load_tcp_word(struct __sk_buff *skb, const struct packet *p, __u32 offset) {
-    __be32 number = 0;
-    bpf_skb_load_bytes(skb, p->ip.payload_offset + offset, &number, sizeof number);
-    return bpf_ntohl(number);
 }
 
 // Older verifiers allow direct packet access only at offsets known to be small.
@@ -116,7 +114,14 @@ INLINE void *direct_access(struct __sk_buff *skb, __u64 offset, __u32 size) {
 
 // Like the kernel's `skb_header_pointer`: falls back to a copy in `buffer`. NULL past the packet's end.
 INLINE const void *header_pointer(struct __sk_buff *skb, __u32 offset, void *buffer, __u32 size) {
-    return direct_access(skb, offset, size) ?: bpf_skb_load_bytes(skb, offset, buffer, size) ? NULL : buffer;
+    const void *direct = direct_access(skb, offset, size);
+    return likely(direct) ? direct : bpf_skb_load_bytes(skb, offset, buffer, size) ? NULL : buffer;
+}
+
+INLINE __u32 load_tcp_word(struct __sk_buff *skb, const struct packet *p, __u32 offset) {
+    __be32 buffer;
+    const __be32 *word = header_pointer(skb, p->ip.payload_offset + offset, &buffer, sizeof buffer);
+    return word ? bpf_ntohl(*word) : 0;
 }
 
 INLINE bool read_ipv4(struct __sk_buff *skb, __u32 offset, struct ip_header *ip, struct tuple *t) {
@@ -132,7 +137,7 @@ INLINE bool read_ipv4(struct __sk_buff *skb, __u32 offset, struct ip_header *ip,
     ip->payload_size = bpf_ntohs(header->tot_len) - header->ihl * 4;
 
     const __u16 fragment_offset = 0x1fff, more_fragments = 0x2000;
-    if (header->frag_off & bpf_htons(fragment_offset | more_fragments)) {
+    if (unlikely(header->frag_off & bpf_htons(fragment_offset | more_fragments))) {
         ip->fragment = header->frag_off & bpf_htons(fragment_offset) ? LATER_FRAGMENT : FIRST_FRAGMENT;
         ip->fragment_id = header->id;
         ip->fragment_protocol = header->protocol;
@@ -267,7 +272,7 @@ INLINE bool read_headers(struct __sk_buff *skb, __u32 link_header, struct packet
     const union transport_start *start = header_pointer(skb, p->ip.payload_offset, &buffer, sizeof buffer);
     if (!start || (p->ip.fragment == FIRST_FRAGMENT && p->ip.payload_size < sizeof buffer))
         return false;
-    if (icmp) {
+    if (unlikely(icmp)) {
         p->icmp_type = start->icmp_type;
         p->icmp_code = start->icmp_code;
         if (is_error_type(p->ipv6, start->icmp_type))

@@ -8,10 +8,6 @@
 
 #include "reply.h"
 
-INLINE bool is_probe_port(__be16 port) {
-    return (__u16)(bpf_ntohs(port) - PROBE_PORT) <= SYNC_PROBE_PORT - PROBE_PORT;
-}
-
 INLINE bool agent_is_in_sync(void) {
     const __u32 *until = lookup_singleton(&in_sync_until);
     return until && now_seconds() < *until;

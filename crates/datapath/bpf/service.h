@@ -15,7 +15,7 @@ struct service {
 };
 
 INLINE bool load_service(struct service *service, enum scope scope) {
-    const struct frontend *frontend = bpf_map_lookup_elem(&frontends, &service->key);
+    const struct frontend *frontend = lookup_in(&frontends, SLOT_CURRENT, &service->key);
     if (!frontend || frontend->flags & (scope == SCOPE_INSIDE ? FRONTEND_OUTSIDE_ONLY : FRONTEND_INSIDE_ONLY))
         return false;
     bool outside = scope == SCOPE_OUTSIDE && frontend->flags & FRONTEND_SPLIT;
@@ -60,7 +60,7 @@ INLINE bool source_range_allows(const struct service *service, const struct addr
 // Valid only for frontends with UDP or session affinity.
 INLINE bool has_backend(const struct service *service, const struct backend *backend) {
     struct member_key key = {.frontend = service->key, .backend = *backend};
-    return bpf_map_lookup_elem(&members, &key);
+    return lookup_in(&members, SLOT_CURRENT, &key);
 }
 
 INLINE __u32 pick_slot(const struct service *service, __u32 hash) {
@@ -76,11 +76,11 @@ INLINE bool pick_afresh(const struct service *service, __u32 hash, struct backen
     if (!service->backend_count)
         return false;
     struct slot_key key = {.frontend = service->key, .slot = pick_slot(service, hash)};
-    const struct backend *backend = bpf_map_lookup_elem(&backends, &key);
+    const struct backend *backend = lookup_in(&backends, SLOT_CURRENT, &key);
     if (!backend) {
         // The list shrank since its length was read. It shrinks from the end.
         key.slot = 0;
-        backend = bpf_map_lookup_elem(&backends, &key);
+        backend = lookup_in(&backends, SLOT_CURRENT, &key);
     }
     if (!backend)
         return false;
@@ -96,7 +96,7 @@ INLINE bool pick_backend(const struct service *service, const struct address *cl
 
     const __u32 now = now_seconds();
     struct affinity_key key = {.frontend = service->key, .client = *client};
-    struct affinity *known = bpf_map_lookup_elem(&affinities, &key);
+    struct affinity *known = lookup_in(&affinities, SLOT_CURRENT, &key);
     if (known && now - known->used_at <= service->affinity_seconds && has_backend(service, &known->backend)) {
         known->used_at = now;
         *chosen = known->backend;
@@ -105,6 +105,6 @@ INLINE bool pick_backend(const struct service *service, const struct address *cl
     if (!pick_afresh(service, hash, chosen))
         return false;
     struct affinity fresh = {.backend = *chosen, .used_at = now};
-    bpf_map_update_elem(&affinities, &key, &fresh, BPF_ANY);
+    update_current(&affinities, &key, &fresh, BPF_ANY);
     return true;
 }

@@ -18,8 +18,10 @@ const HOPS: u8 = 64;
 const WINDOW: u16 = 1024;
 /// Each probe goes to another, so that a firewall evaluates it afresh. Nothing listens on these as a rule.
 const PORTS: RangeFrom<u16> = 61_000..;
-/// How long a late answer still counts.
-const LATEST_ANSWER: Duration = Duration::from_secs(2);
+/// The programs note an answer in a map, which wakes nobody. So it is looked for at these ages: when most have
+/// come, when the probe counts as lost, and twice more for a late one.
+const LOOKS: [Duration; 4] =
+    [Duration::from_millis(50), ANSWER_TIME, Duration::from_secs(1), Duration::from_secs(2)];
 
 pub struct Prober<T> {
     /// A family is missing if the kernel lacks it.
@@ -31,7 +33,8 @@ pub struct Prober<T> {
 struct Pending<T> {
     tag: T,
     sent_at: Duration,
-    is_reported: bool,
+    /// How many of the `LOOKS` are done.
+    looks: usize,
 }
 
 impl<T: Clone> Prober<T> {
@@ -52,7 +55,7 @@ impl<T: Clone> Prober<T> {
         let token = fastrand::u32(..);
         let socket = self.sockets.iter().find(|(family, _)| family.has(probe.destination));
         let routed_as = if let ProbePath::Native(address) = probe.path { address } else { probe.destination };
-        self.unanswered.insert(token, Pending { tag, sent_at: now, is_reported: false });
+        self.unanswered.insert(token, Pending { tag, sent_at: now, looks: 0 });
         if let (Some((_, socket)), Some(packet)) = (socket, encode(&probe, token))
             && maps.probes.set(&token, &0).is_ok()
         {
@@ -60,10 +63,9 @@ impl<T: Clone> Prober<T> {
         }
     }
 
-    /// When the oldest probe without an outcome counts as lost. `None` if no answer is awaited at all.
+    /// When [`Self::take_outcomes`] is next due. `None` if no answer is awaited at all.
     pub fn next_deadline(&self) -> Option<Duration> {
-        let wait = |pending: &Pending<T>| if pending.is_reported { LATEST_ANSWER } else { ANSWER_TIME };
-        self.unanswered.values().map(|pending| pending.sent_at + wait(pending)).min()
+        self.unanswered.values().map(|pending| pending.sent_at + LOOKS[pending.looks]).min()
     }
 
     /// What has become known since the last call.
@@ -71,13 +73,18 @@ impl<T: Clone> Prober<T> {
         let mut outcomes = Vec::new();
         self.unanswered.retain(|token, pending| {
             let age = now.saturating_sub(pending.sent_at);
+            if pending.looks > 0 && age < LOOKS[pending.looks] {
+                return true;
+            }
+            let was_lost = LOOKS[pending.looks] > ANSWER_TIME;
+            pending.looks = LOOKS.partition_point(|look| *look <= age);
             let is_answered = maps.probes.get(token).is_some_and(|answered| answered != 0);
             if is_answered {
                 outcomes.push((pending.tag.clone(), Outcome::Answered));
-            } else if age >= ANSWER_TIME && !std::mem::replace(&mut pending.is_reported, true) {
+            } else if age >= ANSWER_TIME && !was_lost {
                 outcomes.push((pending.tag.clone(), Outcome::Lost));
             }
-            let is_over = is_answered || age >= LATEST_ANSWER;
+            let is_over = is_answered || pending.looks == LOOKS.len();
             if is_over {
                 maps.probes.remove(token);
             }

@@ -36,7 +36,8 @@ pub enum Traffic {
 }
 
 impl Traffic {
-    pub const ALL: [Self; 5] = [Self::RoundTrips, Self::Connections, Self::Throughput, Self::Resets, Self::Lookups];
+    pub const ALL: [Self; 5] =
+        [Self::RoundTrips, Self::Connections, Self::Throughput, Self::Resets, Self::Lookups];
 }
 
 pub fn run() -> Result<()> {

@@ -35,9 +35,11 @@ pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
         time_changes(bench, rig, &cluster)?;
 
         let [now, peak] = rig.process(&node)?.resident()?;
-        for (what, bytes) in
-            [("resident memory", now), ("peak resident memory", peak), ("BPF maps", rig.process(&node)?.map_memory()?)]
-        {
+        for (what, bytes) in [
+            ("resident memory", now),
+            ("peak resident memory", peak),
+            ("BPF maps", rig.process(&node)?.map_memory()?),
+        ] {
             bench.record(rig.stack, &format!("{cluster}: {what}"), Unit::Bytes, bytes)?;
         }
     }

@@ -76,8 +76,9 @@ fn memory(bench: &mut Bench, rig: &Rig, services: usize) -> Result<()> {
     let [now, peak] = process.resident()?;
     let maps = (rig.stack == Stack::Bootlace).then(|| process.map_memory()).transpose()?;
     let figures = [("Resident memory", now), ("Peak resident memory", peak)];
-    (figures.into_iter().chain(maps.map(|bytes| ("BPF maps", bytes))))
-        .try_for_each(|(name, bytes)| bench.record(rig.stack, &format!("{name}, {services} Services"), Unit::Bytes, bytes))
+    (figures.into_iter().chain(maps.map(|bytes| ("BPF maps", bytes)))).try_for_each(|(name, bytes)| {
+        bench.record(rig.stack, &format!("{name}, {services} Services"), Unit::Bytes, bytes)
+    })
 }
 
 pub(super) fn name(n: usize) -> String {
@@ -99,8 +100,7 @@ fn test_server(host: &Machine) -> SocketAddr {
 /// Adds Services that each have one port, and the test server `outside` as their one endpoint.
 pub(super) fn seed(rig: &Rig, numbers: Range<usize>) -> Result<()> {
     let (first, ip) = (name(numbers.start), cluster_ip(numbers.start));
-    let (mut service, slice) =
-        (rig::service(&first), rig::slice(&first, test_server(&rig.lab.outside())));
+    let (mut service, slice) = (rig::service(&first), rig::slice(&first, test_server(&rig.lab.outside())));
     service["spec"]["clusterIP"] = json!(ip);
     rig.api.apply(&service)?;
     rig.api.apply(&slice)?;

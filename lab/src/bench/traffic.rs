@@ -40,7 +40,8 @@ impl Comparison<'_> {
     fn record(&self, bench: &mut Bench, name: &str, path: Path, kinds: &[Traffic]) -> Result<()> {
         self.rig.settle()?;
         kinds.iter().try_for_each(|&traffic| {
-            let (pairs, services) = (path.paired_with(self.bare, traffic, bench.samples())?, bench.options.services);
+            let (pairs, services) =
+                (path.paired_with(self.bare, traffic, bench.samples())?, bench.options.services);
             let name = format!("{} as a share of bare hosts', {name}, {services} Services", title(traffic));
             bench.keep(share(name, self.rig.stack, &pairs))
         })

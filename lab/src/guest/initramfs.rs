@@ -19,11 +19,11 @@ pub struct Initramfs<'a> {
 }
 
 impl<'a> Initramfs<'a> {
-    /// With busybox, iproute2, `wg` and the kernel's modules. `stage` is emptied first.
+    /// With busybox, iproute2, `wg`, ethtool and the kernel's modules. `stage` is emptied first.
     pub fn new(kernel: &'a Kernel, stage: PathBuf) -> Result<Self> {
         let _ = fs::remove_dir_all(&stage);
         let files = Self { kernel, stage };
-        for name in ["busybox", "ip", "tc", "wg"] {
+        for name in ["busybox", "ip", "tc", "wg", "ethtool"] {
             files.add_program(name, &tools::find(name)?)?;
         }
         kernel

@@ -22,7 +22,7 @@ pub struct GuestNode<'a>(&'a Lab);
 impl<'a> GuestNode<'a> {
     pub const NAME: &'static str = "guest";
 
-    /// The lab must be IPv4, with Bootlace installed.
+    /// The lab must have IPv4 first, and Bootlace installed. The guest's card gets no IPv6 address.
     pub fn join(lab: &'a Lab, kernel: &Kernel) -> Result<Self> {
         let (guest, switch) = (Self(lab), lab.switch());
         let pod = guest.register()?;
@@ -62,13 +62,21 @@ impl<'a> GuestNode<'a> {
         Ok(output.into())
     }
 
-    /// Its log is `/tmp/agent.log`, and `/tmp/agent.pid` has its number.
-    pub fn start_agent(&self) -> Result<()> {
-        self.sh("busybox sh /agent >> /tmp/agent.log 2>&1 & echo $! > /tmp/agent.pid").map(drop)
+    /// Waits until it reaches a peer, with a report that is `wanted`. `/tmp/agent.pid` has its number.
+    pub fn start_agent_and_await(&self, wanted: impl Fn(&Value) -> bool) -> Result<()> {
+        self.sh("busybox sh /agent >> /tmp/agent.log 2>&1 & echo $! > /tmp/agent.pid")?;
+        let healthy = wait_for("the guest's agent", || {
+            let status: Value =
+                serde_json::from_str(&self.sh("bootlace status --local --format=json || true")?)?;
+            let report = &status["nodes"][0]["report"];
+            ensure!(wanted(report) && report["peers"][0]["reach"] == "reached", "{status}");
+            Ok(())
+        });
+        healthy.map_err(|error| error.context(self.sh("tail -20 /tmp/agent.log").unwrap_or_default()))
     }
 
     /// Connects a namespace as a runtime would, and runs the test server in it.
-    pub fn start_pod(&self, name: &str) -> Result<IpAddr> {
+    pub fn start_pod(&self, name: &str) -> Result<Vec<IpAddr>> {
         let result = self.sh(&format!(
             r#"busybox unshare -n lab-helper serve {name} {PORT} > /dev/null 2>&1 &
             while [ $(readlink /proc/$!/ns/net) = $(readlink /proc/1/ns/net) ]; do sleep 0.1; done
@@ -76,8 +84,8 @@ impl<'a> GuestNode<'a> {
             echo '{{"cniVersion": "1.0.0", "type": "bootlace"}}' | CNI_COMMAND=ADD CNI_CONTAINERID={name} CNI_IFNAME=eth0 \
               CNI_NETNS=/proc/$!/ns/net CNI_ARGS='K8S_POD_NAMESPACE=default;K8S_POD_NAME={name}' /opt/cni/bin/bootlace"#
         ))?;
-        let address = serde_json::from_str::<Value>(&result)?["ips"][0]["address"].take();
-        Ok(serde_json::from_value::<ipnet::IpNet>(address)?.addr())
+        let address = |ip: &Value| Ok(serde_json::from_value::<ipnet::IpNet>(ip["address"].clone())?.addr());
+        items(&serde_json::from_str::<Value>(&result)?["ips"]).iter().map(address).collect()
     }
 
     /// Returns the pod that the DaemonSet makes for it.

@@ -44,7 +44,7 @@ pub(super) const TOOLS: &[Tool] = &[
     Tool::unpacked("usr/lib/cni/ptp", &["containernetworking-plugins"], FULL_LAB),
     Tool::installed("usr/sbin/iptables", &["iptables"], FULL_LAB),
     Tool::installed("usr/sbin/conntrack", &["conntrack"], FULL_LAB),
-    Tool::installed("usr/sbin/ethtool", &["ethtool"], FULL_LAB),
+    Tool::installed("usr/sbin/ethtool", &["ethtool"], &[Lab, Test, Guest]),
     Tool::unpacked("usr/sbin/bird", &["bird2"], FULL_LAB),
     Tool::unpacked("usr/bin/vtysh", &["frr"], &[Test]),
     Tool::unpacked("usr/bin/gobgpd", &["gobgpd"], &[Test]),

@@ -10,8 +10,7 @@ use clap::Parser;
 #[test]
 fn a_small_run_gives_a_table_its_json_and_a_chart() -> Result<()> {
     let out = tempfile::tempdir()?;
-    let line =
-        "bench cold-start memory rates --stacks bootlace --services 200 --samples 1 --starts 1 --profile dev --out";
+    let line = "bench cold-start memory rates --stacks bootlace --services 200 --samples 1 --starts 1 --profile dev --out";
     let results = bench::run(&Options::parse_from(line.split(' ').chain(out.path().to_str())))?;
 
     assert_eq!(results.measurements.len(), 12, "{}", results.table());

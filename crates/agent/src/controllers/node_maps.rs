@@ -59,6 +59,7 @@ fn facts(Context { node, network, .. }: &Context) -> Option<NodeFacts> {
         host_device: node.host.device(HOST_DEVICE)?.index,
         tunnels: node.tunnels(),
         has_policy_routing: node.host.has_policy_routing(),
+        has_multipath: node.host.has_multipath(),
         serves_dsr: *node.services.uses_dsr,
         pod_mtu: *node.network.pod_mtu,
     })

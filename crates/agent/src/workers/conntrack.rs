@@ -16,6 +16,9 @@ use crate::shared::Shared;
 use crate::store::endpoints::fingerprint;
 
 const GC_INTERVAL: Duration = Duration::from_secs(10);
+/// A scan walks the table's whole index, however few entries it has.
+const QUIET_SCAN_INTERVAL: Duration = Duration::from_secs(120);
+const GROWTH_INTERVAL: Duration = Duration::from_secs(1);
 /// One scan serves all the pods that changed in this time, well within their addresses' quarantine.
 const BETWEEN_JOBS: Duration = Duration::from_millis(700);
 
@@ -55,14 +58,21 @@ impl Job {
 }
 
 pub fn run(jobs: &Receiver<Job>, maps: &Maps, shared: &Shared) {
-    let (mut job, mut next_gc) = (Job::default(), Instant::now());
+    let (mut job, mut next_gc, mut next_scan) = (Job::default(), Instant::now(), Instant::now());
     loop {
+        if let Err(error) = maps.grow_overflow_if_needed() {
+            tracing::warn!("{error}");
+        }
         if next_gc <= Instant::now() {
-            collect_garbage(maps, shared);
+            let scans = next_scan <= Instant::now() || !maps.conntrack_is_quiet();
+            if scans {
+                next_scan = Instant::now() + QUIET_SCAN_INTERVAL;
+            }
+            collect_garbage(maps, shared, scans);
             next_gc = Instant::now() + GC_INTERVAL;
         }
         if job.is_empty() {
-            match jobs.recv_timeout(next_gc.saturating_duration_since(Instant::now())) {
+            match jobs.recv_timeout(GROWTH_INTERVAL) {
                 Ok(first) => job = first,
                 Err(RecvTimeoutError::Timeout) => continue,
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -77,7 +87,7 @@ pub fn run(jobs: &Receiver<Job>, maps: &Maps, shared: &Shared) {
     }
 }
 
-fn collect_garbage(maps: &Maps, shared: &Shared) {
+fn collect_garbage(maps: &Maps, shared: &Shared, scans_conntrack: bool) {
     let of_names =
         DnsMaps::open(maps).and_then(|dns| Ok(dns.collect_garbage(maps, uptime().as_secs() as u32)?));
     if let Err(error) = of_names {
@@ -87,7 +97,11 @@ fn collect_garbage(maps: &Maps, shared: &Shared) {
     usage.extend(
         PolicyMaps::open(maps).into_iter().flat_map(|it| it.usage(shared.node.read().policy_tables())),
     );
-    usage.extend(maps.collect_conntrack_garbage());
+    usage.extend(if scans_conntrack {
+        maps.collect_conntrack_garbage()
+    } else {
+        maps.tend_quiet_conntrack()
+    });
     shared.figures.send_modify(|figures| figures.maps = usage);
 
     let crowded = maps.conntrack_is_crowded().then(|| {

@@ -12,8 +12,8 @@ use bootlace_model::probes::Request;
 
 use crate::shared::Shared;
 
-/// The programs note an answer in a map, which wakes nobody. This is how long until it is looked for.
-const ANSWER_POLL: Duration = Duration::from_millis(50);
+/// So that one wake-up looks for many answers.
+const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 const BUSY_POLL: Duration = Duration::from_secs(1);
 /// How long after its last packet a peer still counts as having traffic.
 const BUSY_FOR: Duration = Duration::from_secs(10);
@@ -24,8 +24,9 @@ const IN_SYNC_FOR: Duration = Duration::from_secs(4);
 pub fn run(mut prober: Prober<Request>, requests: &Receiver<Vec<Request>>, maps: &Maps, shared: &Shared) {
     let (mut busy, mut busy_read_at) = (HashSet::new(), Duration::ZERO);
     loop {
-        let until_lost = prober.next_deadline().map(|at| at.saturating_sub(uptime()).min(ANSWER_POLL));
-        let batch = match requests.recv_timeout(until_lost.unwrap_or(BUSY_POLL)) {
+        let wait =
+            prober.next_deadline().map(|at| at.saturating_sub(uptime()).clamp(SHORTEST_WAIT, BUSY_POLL));
+        let batch = match requests.recv_timeout(wait.unwrap_or(BUSY_POLL)) {
             Err(RecvTimeoutError::Disconnected) => return,
             batch => batch.unwrap_or_default(),
         };

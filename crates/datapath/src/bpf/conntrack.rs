@@ -6,7 +6,7 @@ use std::io;
 use std::net::IpAddr;
 
 use super::maps::{Maps, Usage};
-use super::table::Table;
+use super::table::{Table, WriteError};
 use crate::layout::*;
 
 /// In seconds: the idle timeout of a connection while the table is crowded. It is kube-proxy's default.
@@ -21,6 +21,11 @@ pub(super) fn pool_capacities(entries: u32) -> account {
 impl ct_entry {
     pub(super) fn is_reply(&self) -> bool {
         u32::from(self.flags) & CT_REPLY != 0
+    }
+
+    /// Signed, as in `ct_expired`: a program may have read the clock after us.
+    fn idle_time(&self, now: u32) -> i32 {
+        now.wrapping_sub(self.last_seen).cast_signed()
     }
 }
 
@@ -55,17 +60,66 @@ impl Maps {
     /// Whether established connections fill over 90% of their pool, which no single client can do.
     pub fn conntrack_is_crowded(&self) -> bool {
         let held = self.accounts.get(&0).unwrap_or_default().connections.cast_signed();
-        held > (pool_capacities(self.conntrack.raw.capacity).connections / 10 * 9).cast_signed()
+        held > (pool_capacities(self.conntrack.capacity()).connections / 10 * 9).cast_signed()
+    }
+
+    fn tracked_connections(&self) -> u32 {
+        let held = self.accounts.get(&0).unwrap_or_default();
+        // A race can leave a count below zero until the next scan.
+        [held.short_lived, held.connections]
+            .iter()
+            .map(|count| count.cast_signed().max(0).cast_unsigned())
+            .sum()
+    }
+
+    /// Whether so few connections are tracked that expired ones cost nobody's quota.
+    pub fn conntrack_is_quiet(&self) -> bool {
+        self.tracked_connections() < pool_capacities(self.conntrack.capacity()).short_lived / 16
+    }
+
+    /// Gives the overflow map its whole size, well before a pool is full enough to spill. DSR always uses it.
+    pub fn grow_overflow_if_needed(&self) -> Result<(), WriteError> {
+        let is_needed =
+            !self.conntrack_is_quiet() || self.this_node.get(&0).is_some_and(|node| node.serves_dsr != 0);
+        let may_grow =
+            || !self.conntrack_overflow.is_whole() && self.other_pins().is_ok_and(|pins| pins.is_empty());
+        if is_needed && may_grow() { self.conntrack_overflow.reserve(u32::MAX) } else { Ok(()) }
+    }
+
+    /// Lets the programs skip the overflow map if nothing in it is live. See `overflow_is_empty` in the BPF code.
+    fn note_if_overflow_is_empty(&self) -> io::Result<()> {
+        let writes = self.tallies.get(&TALLY_OVERFLOW_WRITES).unwrap_or(0);
+        if self.tallies.get(&TALLY_OVERFLOW_WRITES_WHEN_EMPTY) == Some(writes)
+            || !self.other_pins()?.is_empty()
+        {
+            return Ok(());
+        }
+        let (mut is_empty, now) = (true, crate::uptime().as_secs() as u32);
+        self.conntrack_overflow
+            .scan(|_, entry| is_empty &= entry.idle_time(now) > entry.timeout.cast_signed())?;
+        if is_empty {
+            self.tallies.set(&TALLY_OVERFLOW_WRITES_WHEN_EMPTY, &writes).map_err(io::Error::other)?;
+        }
+        Ok(())
+    }
+
+    /// For after the agent itself has written to the overflow map.
+    pub(super) fn note_overflow_is_used(&self) -> Result<(), WriteError> {
+        self.tallies.set(&TALLY_OVERFLOW_WRITES_WHEN_EMPTY, &u64::MAX)
+    }
+
+    /// Like [`Self::collect_conntrack_garbage`] without a scan. It tells how full the table is from the accounts.
+    pub fn tend_quiet_conntrack(&self) -> io::Result<Usage> {
+        self.note_if_overflow_is_empty()?;
+        let entries = 2 * self.tracked_connections();
+        Ok(Usage { map: self.conntrack.name, entries, capacity: self.conntrack.capacity() })
     }
 
     /// Deletes expired entries and recounts each client's usage. Returns how full the table is afterwards.
     pub fn collect_conntrack_garbage(&self) -> io::Result<Usage> {
         let now = crate::uptime().as_secs() as u32;
         let max_timeout = if self.conntrack_is_crowded() { CROWDED_TIMEOUT } else { u32::MAX };
-        // Signed, as in `ct_expired`: a program may have read the clock after us.
-        let expired = |entry: &ct_entry| {
-            now.wrapping_sub(entry.last_seen).cast_signed() > entry.timeout.min(max_timeout).cast_signed()
-        };
+        let expired = |entry: &ct_entry| entry.idle_time(now) > entry.timeout.min(max_timeout).cast_signed();
         let (mut entries, mut dead) = (0, Vec::new());
         let mut accounts = vec![account::default(); ACCOUNTS as usize];
         self.conntrack.scan(|key, entry| {
@@ -89,7 +143,8 @@ impl Maps {
                 self.conntrack.remove(&key);
             }
         }
-        Ok(Usage { map: self.conntrack.name, entries, capacity: self.conntrack.raw.capacity })
+        self.note_if_overflow_is_empty()?;
+        Ok(Usage { map: self.conntrack.name, entries, capacity: self.conntrack.capacity() })
     }
 }
 

@@ -12,7 +12,7 @@ use bootlace_model::dns_patterns::name_id;
 use bootlace_model::net::Protocol;
 use bootlace_model::policy::names::{DnsPolicy, Grant, Record};
 
-use super::maps::{Maps, Pin};
+use super::maps::Maps;
 use super::table::{Table, WriteError};
 use crate::layout::*;
 
@@ -34,9 +34,9 @@ impl DnsMaps {
     /// For a process beside the agent.
     pub fn find(root: &Path) -> anyhow::Result<Self> {
         Ok(Self {
-            grants: Pin::find("dns_grants", root)?,
-            records: Pin::find("dns_records", root)?,
-            filters: Pin::find("dns_filters", root)?,
+            grants: Table::find("dns_grants", root)?,
+            records: Table::find("dns_records", root)?,
+            filters: Table::find("dns_filters", root)?,
         })
     }
 

@@ -1,5 +1,6 @@
 //! Takes over from an earlier agent's programs, keeping their connections and those that start meanwhile.
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::Context;
@@ -42,13 +43,15 @@ impl Maps {
             tracing::info!("took over the connections of {}", table.display());
         }
         self.inherit_evictable::<tuple, ct_entry>("spilled_flows")?;
+        self.note_overflow_is_used()?;
         switch(None)?;
-        Ok(self.unpin_others()?)
+        Ok(self.other_pins()?.into_iter().try_for_each(fs::remove_file)?)
     }
 
     fn inherit_evictable<K: Plain, V: Plain>(&self, name: &str) -> anyhow::Result<()> {
-        let current = self.raw(name)?;
         self.predecessors(name)?.iter().try_for_each(|table| {
+            self.table::<K, V>(name)?.reserve(u32::MAX)?;
+            let current = self.raw(name)?;
             read(table, |key: K, value: V| {
                 // An LRU map evicts, so this fails only if the key exists already.
                 let _ = current.update(key.as_bytes(), value.as_bytes(), Write::IfAbsent);

@@ -10,6 +10,8 @@ mod maglev;
 mod maps;
 mod mounts;
 mod node;
+mod pinned;
+mod pins;
 mod policy;
 mod programs;
 pub mod readings;

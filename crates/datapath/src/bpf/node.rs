@@ -24,6 +24,7 @@ pub struct NodeFacts {
     pub tunnels: Tunnels,
     pub pod_mtu: u32,
     pub has_policy_routing: bool,
+    pub has_multipath: bool,
     pub serves_dsr: bool,
 }
 
@@ -60,7 +61,7 @@ impl Maps {
             paths_vary: settings.paths_vary().into(),
             has_policy_routing: facts.has_policy_routing.into(),
             serves_dsr: facts.serves_dsr.into(),
-            pad: 0,
+            has_multipath: facts.has_multipath.into(),
             secret: if held.secret == 0 { getrandom::u32().unwrap_or(0) | 1 } else { held.secret },
         };
         (wanted != held).then_some(wanted)

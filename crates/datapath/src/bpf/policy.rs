@@ -96,7 +96,7 @@ impl PolicyMaps {
 
     /// How full one bank would be with `tables`.
     pub fn usage(&self, tables: &Tables) -> [Usage; 2] {
-        let capacity = self.verdicts.raw.capacity / 2;
+        let capacity = self.verdicts.capacity() / 2;
         [
             (self.identities.name, tables.identities.entries().len()),
             (self.verdicts.name, tables.verdicts.entries().len()),
@@ -153,7 +153,7 @@ impl Writer {
     ) -> Result<(), WriteError> {
         let set = |(key, value): (&K, &V)| map.set(&key_of(key), &value_of(value));
         // Each bank may use only half of the map.
-        let capacity = map.raw.capacity / 2;
+        let capacity = map.capacity() / 2;
         if table.entries().len() > capacity as usize {
             return Err(WriteError::Full { map: map.name, capacity });
         }

@@ -11,7 +11,7 @@ use bootlace_model::settings::Settings;
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 
 use super::conntrack::pool_capacities;
-use super::maps::{self, Pin};
+use super::pins::{self, Pin};
 use super::sys::RawMap;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/hooks.o"));
@@ -20,7 +20,7 @@ static HANDOVER_OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DI
 pub struct Programs(Ebpf);
 
 impl Programs {
-    /// Attaches nothing.
+    /// Attaches nothing. The programs work once [`super::Maps::open`] has followed.
     pub fn load(root: &Path, settings: &Settings) -> anyhow::Result<Self> {
         Self::load_object(OBJECT, EbpfLoader::new(), root, settings)
     }
@@ -46,7 +46,7 @@ impl Programs {
     ) -> anyhow::Result<Self> {
         // Only Linux 5.10 charges maps to this limit. If raising it fails, creating the maps reports that.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
-        fs::create_dir_all(maps::directory(root)).with_context(|| format!("creating {}", root.display()))?;
+        fs::create_dir_all(pins::directory(root)).with_context(|| format!("creating {}", root.display()))?;
 
         let (flows, http) = (u8::from(settings.hubble.enabled), u8::from(settings.hubble.http.enabled));
         let encrypts = u8::from(settings.encryption.enabled);
@@ -59,10 +59,20 @@ impl Programs {
         loader.override_global("encrypts", &encrypts, true);
         loader.override_global("short_lived_capacity", &pools.short_lived, true);
         loader.override_global("connection_capacity", &pools.connections, true);
-        for pin in Pin::all(&settings.bpf) {
-            loader.map_max_entries(pin.symbol, pin.capacity).map_pin_path(pin.symbol, pin.path(root));
+        let pins = Pin::all(&settings.bpf);
+        let at_load: Vec<_> = pins.iter().map(|pin| format!("{}_at_load", pin.symbol)).collect();
+        for (pin, at_load) in pins.iter().zip(&at_load) {
+            let capacity = pin.present_capacity(root)?;
+            let mut symbol = pin.symbol;
+            if let Some(slots) = pin.slots_path(root) {
+                loader.map_pin_path(symbol, slots);
+                symbol = at_load;
+            }
+            loader.map_max_entries(symbol, capacity).map_pin_path(symbol, pin.path(root, capacity));
         }
         let mut object = loader.load(object).context("the kernel refused Bootlace's BPF maps")?;
+        // Or they would stay in memory after they have grown.
+        at_load.iter().for_each(|symbol| drop(object.take_map(symbol)));
         // Verification takes time, so rarely needed programs load on demand: the other kind of tunnel, uplinks
         // without a link header, bridges, the DNS proxy, and the cleartext checks on other devices.
         let other_tunnel = if settings.encryption.enabled { "_tunnel" } else { "_wireguard" };

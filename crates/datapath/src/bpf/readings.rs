@@ -10,7 +10,6 @@ use bootlace_model::policy::{Direction, PeerKey, PolicyKey, PortPrefix, Role, WI
 use bootlace_model::programmed::{Check, Question, Reading, Ruling, Way};
 
 use super::dns::DnsMaps;
-use super::maps::Pin;
 use super::policy::{peer_key, subject_key, verdict_key};
 use super::services::read_frontends;
 use super::table::{Plain, Table};
@@ -53,7 +52,7 @@ pub fn answer(root: &Path, question: &Question) -> anyhow::Result<Reading> {
 /// The maps that the agent writes, as text by their names. Connections and lookups are users' data, and left out.
 pub fn dump(root: &Path) -> anyhow::Result<BTreeMap<&'static str, String>> {
     let maps = Pinned::find(root)?;
-    let (drops, ip) = (Pin::find::<u32, u64>("drops", root)?, |address: address| IpAddr::from(address));
+    let (drops, ip) = (Table::<u32, u64>::find("drops", root)?, |address: address| IpAddr::from(address));
     let prefix = |key: policy_address_key| {
         format!("bank {} role {} {} ({} bits)", key.bank, key.role, ip(key.address), key.prefix_length)
     };
@@ -90,13 +89,13 @@ fn lines<K: Plain, V: Plain + Debug>(
 impl Pinned {
     fn find(root: &Path) -> anyhow::Result<Self> {
         Ok(Self {
-            node: Pin::find("this_node", root)?.get(&0u32).context("the node is not set up")?,
-            pods: Pin::find("pods", root)?,
-            ranges: Pin::find("ranges", root)?,
-            policy: Pin::find("policy_state", root)?.get(&0u32).unwrap_or_default(),
-            subjects: Pin::find("policy_subjects", root)?,
-            identities: Pin::find("policy_identities", root)?,
-            verdicts: Pin::find("policy_grants", root)?,
+            node: Table::find("this_node", root)?.get(&0u32).context("the node is not set up")?,
+            pods: Table::find("pods", root)?,
+            ranges: Table::find("ranges", root)?,
+            policy: Table::find("policy_state", root)?.get(&0u32).unwrap_or_default(),
+            subjects: Table::find("policy_subjects", root)?,
+            identities: Table::find("policy_identities", root)?,
+            verdicts: Table::find("policy_grants", root)?,
             dns: DnsMaps::find(root)?,
         })
     }

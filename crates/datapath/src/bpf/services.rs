@@ -11,7 +11,7 @@ use std::path::Path;
 use bootlace_model::services::{Balancing, Clients, Frontend, FrontendKey, ServiceTable};
 
 use super::maglev::MaglevTables;
-use super::maps::{Maps, Pin};
+use super::maps::Maps;
 use super::table::{Table, WriteError};
 use crate::layout::*;
 
@@ -22,6 +22,7 @@ pub struct ServiceMaps {
     backends: Table<slot_key, backend>,
     members: Table<member_key, u8>,
     source_ranges: Table<source_range_key, u8>,
+    affinities: Table<affinity_key, affinity>,
     maglev: MaglevTables,
     /// A copy of `source_ranges`, since a trie cannot list one frontend's entries.
     ranges_held: HashMap<frontend_key, HashSet<source_range_key>>,
@@ -39,6 +40,7 @@ impl ServiceMaps {
             backends: maps.table("backends")?,
             members: maps.table("members")?,
             source_ranges,
+            affinities: maps.table("affinities")?,
             ranges_held,
         })
     }
@@ -92,7 +94,8 @@ impl ServiceMaps {
         let held = self.frontends.get(&raw_key);
         let had_members = key.has_members(held.is_some_and(|held| held.affinity_seconds != 0));
 
-        let mut outcome = Ok(());
+        // It evicts instead of filling up, so it must be whole before the programs use it.
+        let mut outcome = wanted.affinity_seconds.map_or(Ok(()), |_| self.affinities.reserve(u32::MAX));
         let mut lists = lists_of(wanted);
         let old_lists = held.map(|_| SCOPES.map(|scope| self.read_list(raw_key, scope))).unwrap_or_default();
         for ((scope, list), old) in SCOPES.into_iter().zip(&mut lists).zip(&old_lists) {
@@ -277,9 +280,9 @@ fn encode(wanted: &Frontend, [inside, outside]: &[Vec<backend>; 2], maglev_table
 
 /// What the maps pinned under `root` hold, whether or not an agent runs.
 pub fn read_frontends(root: &Path) -> anyhow::Result<BTreeMap<FrontendKey, Frontend>> {
-    let backends = Pin::find("backends", root)?;
+    let backends = Table::find("backends", root)?;
     let mut all = BTreeMap::new();
-    Pin::find("frontends", root)?.scan(|key: frontend_key, held: frontend| {
+    Table::find("frontends", root)?.scan(|key: frontend_key, held: frontend| {
         let list = |scope: scope| -> Vec<SocketAddr> {
             let slots = read_list(&backends, key, scope).into_iter();
             slots.take(held.backend_count[scope as usize] as usize).map(SocketAddr::from).collect()
@@ -303,7 +306,7 @@ pub fn read_frontends(root: &Path) -> anyhow::Result<BTreeMap<FrontendKey, Front
         };
         all.insert(key.into(), frontend);
     })?;
-    Pin::find("source_ranges", root)?.scan(|key: source_range_key, _: u8| {
+    Table::find("source_ranges", root)?.scan(|key: source_range_key, _: u8| {
         let ranges = all.get_mut(&key.frontend.into()).and_then(|frontend| frontend.source_ranges.as_mut());
         ranges.into_iter().for_each(|ranges| ranges.extend(key.clients()));
     })?;

@@ -9,12 +9,14 @@ use std::path::Path;
 
 use zerocopy::IntoBytes;
 
+const MAP_CREATE: i32 = 0;
 const MAP_LOOKUP_ELEM: i32 = 1;
 const MAP_UPDATE_ELEM: i32 = 2;
 const MAP_DELETE_ELEM: i32 = 3;
 const MAP_GET_NEXT_KEY: i32 = 4;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
+const MAP_GET_FD_BY_ID: i32 = 14;
 const OBJ_GET_INFO_BY_FD: i32 = 15;
 const MAP_LOOKUP_BATCH: i32 = 24;
 const LINK_CREATE: i32 = 28;
@@ -79,12 +81,12 @@ pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
 /// Whether the link still has its device or cgroup.
 pub fn link_is_attached(link: BorrowedFd) -> bool {
     // The target's number follows the link's type and ID, the program's ID, and padding.
-    info(link).is_ok_and(|[.., target]| target != 0)
+    info(link).is_ok_and(|[.., target, _]| target != 0)
 }
 
 /// The first words of `bpf_map_info` or `bpf_link_info`.
-fn info(object: BorrowedFd) -> io::Result<[u32; 5]> {
-    let mut info = [0u32; 5];
+fn info(object: BorrowedFd) -> io::Result<[u32; 6]> {
+    let mut info = [0u32; 6];
     let mut attr = [halves(number(object), size_of_val(&info) as u32), info.as_mut_ptr() as u64];
     // SAFETY: the kernel writes no more than the length given.
     unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut attr).map(|_| info) }
@@ -100,6 +102,7 @@ pub enum Write {
 pub struct RawMap {
     fd: OwnedFd,
     kind: u32,
+    flags: u32,
     /// Unique until the node reboots.
     pub id: u32,
     pub key_size: usize,
@@ -112,13 +115,30 @@ impl RawMap {
         Self::from_fd(open_pin(path)?)
     }
 
-    pub fn try_clone(&self) -> io::Result<Self> {
-        Self::from_fd(self.fd.try_clone()?)
+    pub fn by_id(id: u32) -> io::Result<Self> {
+        // SAFETY: there are no pointers, and the result is a new descriptor that nothing else owns.
+        Self::from_fd(unsafe { OwnedFd::from_raw_fd(bpf(MAP_GET_FD_BY_ID, &mut [id.into()])?) })
+    }
+
+    /// An empty map of the same shape.
+    pub fn with_capacity(&self, capacity: u32) -> io::Result<Self> {
+        let (key_size, value_size) = (self.key_size as u32, self.value_size as u32);
+        let mut attr = [halves(self.kind, key_size), halves(value_size, capacity), self.flags.into()];
+        // SAFETY: there are no pointers, and the result is a new descriptor that nothing else owns.
+        Self::from_fd(unsafe { OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut attr)?) })
     }
 
     fn from_fd(fd: OwnedFd) -> io::Result<Self> {
-        let [kind, id, key_size, value_size, capacity] = info(fd.as_fd())?;
-        Ok(Self { fd, kind, id, key_size: key_size as usize, value_size: value_size as usize, capacity })
+        let [kind, id, key_size, value_size, capacity, flags] = info(fd.as_fd())?;
+        Ok(Self {
+            fd,
+            kind,
+            flags,
+            id,
+            key_size: key_size as usize,
+            value_size: value_size as usize,
+            capacity,
+        })
     }
 
     pub fn lookup(&self, key: &[u8], value: &mut [u8]) -> io::Result<bool> {

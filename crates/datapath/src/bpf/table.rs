@@ -5,10 +5,15 @@ use std::hash::Hash;
 use std::io;
 use std::marker::PhantomData;
 use std::path::Path;
+use std::sync::Arc;
 
+use anyhow::Context;
+use bootlace_model::settings::Capacities;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::sys::{RawMap, Write};
+use super::pinned::PinnedMap;
+use super::pins::Pin;
+use super::sys::Write;
 
 pub trait Plain: FromBytes + IntoBytes + Immutable + Copy + Eq + Hash {}
 impl<T: FromBytes + IntoBytes + Immutable + Copy + Eq + Hash> Plain for T {}
@@ -21,36 +26,64 @@ pub enum WriteError {
     Failed { map: &'static str, cause: String },
 }
 
+/// How much larger a full map becomes. Each step copies it.
+const GROWTH_FACTOR: u32 = 4;
+
 pub struct Table<K, V> {
     pub name: &'static str,
-    pub(super) raw: RawMap,
+    map: Arc<PinnedMap>,
     types: PhantomData<(K, V)>,
 }
 
 impl<K: Plain, V: Plain> Table<K, V> {
-    pub fn open(name: &'static str, pin: &Path) -> io::Result<Self> {
-        Self::new(name, RawMap::open(pin)?)
+    /// Opens a map without knowing its capacity, as a reader beside the agent must.
+    pub(super) fn find(name: &str, root: &Path) -> anyhow::Result<Self> {
+        let pin = Pin::all(&Capacities::default())
+            .into_iter()
+            .find(|pin| pin.name == name)
+            .context("no such map")?;
+        let path =
+            pin.relatives(root)?.pop().with_context(|| format!("this release's map {name} is not pinned"))?;
+        Ok(Self::new(PinnedMap::beside_the_agent(pin, &path)?.into())?)
     }
 
-    pub(super) fn new(name: &'static str, raw: RawMap) -> io::Result<Self> {
+    pub(super) fn new(map: Arc<PinnedMap>) -> io::Result<Self> {
+        let raw = map.current();
         if (raw.key_size, raw.value_size) != (size_of::<K>(), size_of::<V>()) {
             return Err(io::Error::other("its layout is another release's"));
         }
-        Ok(Self { name, raw, types: PhantomData })
+        Ok(Self { name: map.pin.name, map, types: PhantomData })
+    }
+
+    /// The most that it can come to hold.
+    pub(super) fn capacity(&self) -> u32 {
+        self.map.pin.capacity
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.map.current().capacity == self.capacity()
+    }
+
+    /// Makes a map that grows large enough for `entries`, as far as its ceiling allows.
+    pub(super) fn reserve(&self, entries: u32) -> Result<(), WriteError> {
+        self.map.grow_to(entries).map(drop).map_err(|error| self.explain(&error))
     }
 
     pub fn get(&self, key: &K) -> Option<V> {
         let mut value = V::new_zeroed();
-        matches!(self.raw.lookup(key.as_bytes(), value.as_mut_bytes()), Ok(true)).then_some(value)
+        matches!(self.map.current().lookup(key.as_bytes(), value.as_mut_bytes()), Ok(true)).then_some(value)
     }
 
     pub fn set(&self, key: &K, value: &V) -> Result<(), WriteError> {
-        self.raw.update(key.as_bytes(), value.as_bytes(), Write::Always).map_err(|error| self.explain(&error))
+        let write = || self.map.changing(|raw| raw.update(key.as_bytes(), value.as_bytes(), Write::Always));
+        let grow = || self.map.grow_to(self.map.current().capacity.saturating_mul(GROWTH_FACTOR));
+        let written = write().or_else(|error| if is_full(&error) && grow()? { write() } else { Err(error) });
+        written.map_err(|error| self.explain(&error))
     }
 
     /// With a valid descriptor and key, deletion fails only if the entry is already gone.
     pub fn remove(&self, key: &K) {
-        let _ = self.raw.delete(key.as_bytes());
+        let _ = self.map.changing(|raw| raw.delete(key.as_bytes()));
     }
 
     /// `None` removes the entry.
@@ -63,7 +96,7 @@ impl<K: Plain, V: Plain> Table<K, V> {
     }
 
     pub fn scan(&self, mut visit: impl FnMut(K, V)) -> io::Result<()> {
-        self.raw.scan(|key, value| {
+        self.map.current().scan(|key, value| {
             if let (Ok(key), Ok(value)) = (K::read_from_bytes(key), V::read_from_bytes(value)) {
                 visit(key, value);
             }
@@ -88,13 +121,15 @@ impl<K: Plain, V: Plain> Table<K, V> {
     }
 
     pub(super) fn explain(&self, error: &io::Error) -> WriteError {
-        match error.raw_os_error() {
-            Some(libc::E2BIG | libc::ENOSPC) => {
-                WriteError::Full { map: self.name, capacity: self.raw.capacity }
-            }
-            _ => WriteError::Failed { map: self.name, cause: error.to_string() },
+        if is_full(error) {
+            return WriteError::Full { map: self.name, capacity: self.capacity() };
         }
+        WriteError::Failed { map: self.name, cause: error.to_string() }
     }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::E2BIG | libc::ENOSPC))
 }
 
 /// Up to `count` of `all`, for a drift check. As `offset` grows by `count`, the windows cover everything in turn.

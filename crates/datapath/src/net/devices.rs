@@ -15,7 +15,7 @@ use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth, LinkVxlan, LinkWiregua
 
 use super::routes::address_family;
 use super::{Network, tun};
-use crate::layout::GATEWAY_MAC;
+use crate::layout::{FIRST_TUNNEL_SOURCE_PORT, GATEWAY_MAC, LAST_TUNNEL_SOURCE_PORT};
 
 pub(crate) const HOST_DEVICE_PEER: &str = "lace_idle";
 /// Linux 5.10 drops an injected packet that is larger than its device's MTU.
@@ -65,6 +65,7 @@ impl Network {
         let device = LinkMessageBuilder::<LinkVxlan>::new(VXLAN_DEVICE)
             .collect_metadata(true)
             .learning(false)
+            .port_range(FIRST_TUNNEL_SOURCE_PORT as u16, LAST_TUNNEL_SOURCE_PORT as u16)
             .port(port);
         self.create(
             VXLAN_DEVICE,

@@ -87,16 +87,15 @@ pub fn chains(pod_cidrs: &[IpNet]) -> [Chain; 6] {
 }
 
 fn restore_rules() -> Vec<Rule> {
-    let mut rules = vec![
-        rule("it has no request", [priority_is_not(!MARK_BITS, TAG), accept()]),
-        rule("it is to be refused", [priority_is(TAG | MARK_REJECT), set_mark(!0, REFUSED)]),
-    ];
-    for request in [MARK_SEEN, MARK_MASQUERADE, MARK_MASQUERADE | MARK_SEEN, MARK_SNAT_TO_GATEWAY] {
+    let mut rules = vec![rule("it has no request", [priority_is_not(!MARK_BITS, TAG), accept()])];
+    // Every packet of a connection passes here, so the usual requests come first.
+    for request in [MARK_MASQUERADE, MARK_SNAT_TO_GATEWAY, MARK_SEEN, MARK_MASQUERADE | MARK_SEEN] {
         rules.push(rule(
             format!("restore {request:#x}"),
-            [priority_is(TAG | request), set_mark(MARK_BITS, request)],
+            [priority_is(TAG | request), set_mark(MARK_BITS, request), clear_priority(), accept()],
         ));
     }
+    rules.push(rule("it is to be refused", [priority_is(TAG | MARK_REJECT), set_mark(!0, REFUSED)]));
     rules.push(rule("give the priority back", [clear_priority()]));
     rules
 }

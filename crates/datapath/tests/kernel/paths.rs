@@ -1,11 +1,9 @@
 //! `routingMode: auto`: the probes, and connections that keep to one path while each node chooses its own.
 
-use std::fs;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use bootlace_datapath::prober::Prober;
-use bootlace_model::host::VXLAN_DEVICE;
 use bootlace_model::net::Family;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 use bootlace_model::network::Path;
@@ -15,6 +13,7 @@ use bootlace_model::settings::RoutingMode::Auto;
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
 use crate::fixture::conversation::{Conversation, TIMEOUT};
+use crate::fixture::wiretap::Wiretap;
 use crate::traffic::Access::{ClusterIp, Direct, NodePort};
 use crate::traffic::{self, assert_it_carries_everything, converse};
 
@@ -31,15 +30,9 @@ const CROSSINGS: [traffic::Path; 5] = [
 
 /// How many packets each node has sent into its tunnel while `work` ran.
 fn tunnelled(cluster: &Cluster, work: impl FnOnce()) -> [u64; 2] {
-    let sent = |node: usize| -> u64 {
-        let devices =
-            cluster.nodes[node].namespace.enter(|| fs::read_to_string("/proc/thread-self/net/dev").unwrap());
-        let line = devices.lines().find(|line| line.contains(VXLAN_DEVICE)).unwrap();
-        line.split_whitespace().nth(10).unwrap().parse().unwrap()
-    };
-    let before = [0, 1].map(sent);
+    let taps = [0, 1].map(|node| Wiretap::on(&cluster.nodes[node]));
     work();
-    [0, 1].map(|node| sent(node) - before[node])
+    taps.map(|tap| tap.tunnel_packets().len() as u64)
 }
 
 fn open_all(cluster: &mut Cluster) -> Vec<(String, Conversation)> {

@@ -19,6 +19,7 @@ pub struct Fib {
     /// The routes to one destination are sorted by metric.
     tables: BTreeMap<u32, JointPrefixMap<IpNet, Vec<Route>>>,
     next_hops: Multiset<NextHop>,
+    pub(super) multipath_routes: usize,
     /// By priority. A kernel without policy routing has none.
     pub rules: Vec<Rule>,
 }
@@ -125,12 +126,14 @@ impl Fib {
 
     fn insert(&mut self, route: Route) {
         route.next_hops.iter().for_each(|hop| self.next_hops.insert(*hop));
+        self.multipath_routes += usize::from(route.next_hops.len() > 1);
         let routes = self.tables.entry(route.table).or_default().entry(route.destination).or_default();
         routes.insert(routes.partition_point(|other| other.metric <= route.metric), route);
     }
 
     fn take(&mut self, route: &Route) {
         route.next_hops.iter().for_each(|hop| self.next_hops.remove(hop));
+        self.multipath_routes -= usize::from(route.next_hops.len() > 1);
         let table = self.tables.entry(route.table).or_default();
         let routes = table.entry(route.destination).or_default();
         routes.retain(|other| other != route);

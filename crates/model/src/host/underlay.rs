@@ -42,6 +42,11 @@ impl Host {
         )
     }
 
+    /// Whether any route has several next hops.
+    pub fn has_multipath(&self) -> bool {
+        self.fib.multipath_routes > 0
+    }
+
     /// The addresses that the host takes for its own by a `local` route, as a cloud's agent adds for a balancer's.
     pub fn locally_routed(&self) -> impl Iterator<Item = IpAddr> {
         let local = self.fib.routes_in(LOCAL_TABLE).filter(|route| route.kind == RouteKind::Local);

@@ -6,4 +6,5 @@ mod firewalls;
 mod kubeadm;
 mod nfs;
 mod shapes;
+mod virtio;
 mod wireguard;

@@ -3,20 +3,12 @@
 use anyhow::{Result, ensure};
 use bootlace_lab::guest::{GuestNode, Kernel, Series};
 use bootlace_lab::{PORT, Spec, Transport, wait_for};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 
 fn await_agent(guest: &GuestNode) -> Result<()> {
-    guest.start_agent()?;
-    let healthy = wait_for("the guest's agent", || {
-        let status: Value =
-            serde_json::from_str(&guest.sh("bootlace status --local --format=json || true")?)?;
-        let report = &status["nodes"][0]["report"];
-        ensure!(report["encryption"] == "kernel" && report["peers"][0]["reach"] == "reached", "{status}");
-        Ok(())
-    });
-    healthy.map_err(|error| error.context(guest.sh("tail -20 /tmp/agent.log").unwrap_or_default()))
+    guest.start_agent_and_await(|report| report["encryption"] == "kernel")
 }
 
 #[test]
@@ -29,7 +21,7 @@ fn an_agent_encrypts_with_the_kernel_and_traffic_outlives_it() -> Result<()> {
         let guest = GuestNode::join(lab, &Kernel::fetch(Series::Newest)?)?;
         await_agent(&guest)?;
         ensure!(guest.sh("/bin/tc filter show dev eth0 ingress")?.is_empty(), "it does not use tcx");
-        let far = (guest.start_pod("far")?, PORT);
+        let far = (guest.start_pod("far")?[0], PORT);
 
         let clear = Counter::new(lab.switch().net()?, "bridge", "forward", &["ip daddr 10.42.0.0/15"])?;
         let encrypted = Counter::new(lab.switch().net()?, "bridge", "prerouting", &["udp dport 51871"])?;

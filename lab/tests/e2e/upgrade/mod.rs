@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use self::outputs::Outputs;
 use self::workload::Workload;
-use crate::support::{Expect, own_cluster};
+use crate::support::{Expect, ensure_bulk_bypasses_device, own_cluster};
 
 const TAG: &str = env!("CARGO_PKG_VERSION");
 
@@ -39,6 +39,40 @@ fn unencrypted_with_reuse_values() -> Result<()> {
     })
 }
 
+#[test]
+#[ignore = "`cargo xtask upgrade` runs it"]
+fn the_tunnel_carries_large_transfers_between_releases() -> Result<()> {
+    let old = released::product();
+    let values = |tag: &str| json!({"image": {"tag": tag}, "routingMode": "tunnel", "updateStrategy": {"type": "OnDelete"}});
+    own_cluster(Spec { nodes: 2, families: Families::Dual, ..Spec::default() }, |lab| {
+        install_old(lab, &old, &values(released::COMMIT))?;
+        lab.await_healthy()?;
+        let [upgraded, waiting] = lab.servers_on("web", [1, 2])?;
+
+        lab.upgrade(&values(TAG))?;
+        upgraded.node.agent()?.delete()?;
+        wait_for("the new agent", || upgraded.node.agent_page("/readyz"))?;
+        ensure!(fs::read(waiting.node.path("/opt/cni/bin/bootlace")?)? == fs::read(&old.binary)?);
+        for (client, server) in [(&upgraded, &waiting), (&waiting, &upgraded)] {
+            for family in [Family::V4, Family::V6] {
+                ensure_bulk_bypasses_device(lab, &client.net()?, server.ip_in(family)?, upgraded.node.ip())?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Loads both releases' images too.
+fn install_old(lab: &Lab, old: &Product, values: &Value) -> Result<()> {
+    lab.load_image(&old.image)?;
+    lab.load_image(&Product::current()?.image)?;
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, values.to_string())?;
+    let mut install = lab.helm()?;
+    install.args(["install", "--namespace=kube-system", "bootlace"]).arg(old_chart());
+    install.arg("--values").arg(file.path()).read().map(drop)
+}
+
 fn old_chart() -> PathBuf {
     released::source().join("charts/bootlace")
 }
@@ -56,13 +90,7 @@ fn upgrade(encrypted: bool, helm_upgrade: impl Fn(&Lab, &Value) -> Result<()>) -
         "updateStrategy": {"rollingUpdate": {"maxUnavailable": 1}},
     });
     own_cluster(Spec { families: Families::Dual, ..Spec::default() }, |lab| {
-        lab.load_image(&old.image)?;
-        lab.load_image(&new.image)?;
-        let file = tempfile::NamedTempFile::new()?;
-        fs::write(&file, values.to_string())?;
-        let mut install = lab.helm()?;
-        install.args(["install", "--namespace=kube-system", "bootlace"]).arg(old_chart());
-        install.arg("--values").arg(file.path()).read()?;
+        install_old(lab, &old, &values)?;
         await_release(lab, &old)?;
 
         let workload = Workload::start(lab)?;
