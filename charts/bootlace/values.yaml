@@ -171,9 +171,9 @@ hubble:
       # Gzip the rotated files.
       fileCompress: false
 
-# How many entries each of a node's BPF maps holds.
+# The most entries that each of a node's BPF maps may hold. Memory is taken as they fill.
 bpf:
-  # Two for each connection. Three quarters are for established ones. Memory is taken as the table fills.
+  # Two for each connection. Three quarters are for established ones.
   flows: 524288
   # One for each address and port of a Service.
   frontends: 131072

@@ -3,7 +3,7 @@
 // this file.
 //
 // Pinned maps outlive a release, so changing a struct's meaning needs a new version of its map in
-// src/bpf/maps.rs. `struct ct_entry` holds open connections and may only grow at its end, by fields for which
+// src/bpf/pins.rs. `struct ct_entry` holds open connections and may only grow at its end, by fields for which
 // zero is valid. Ports are in network order. A "peer" is another node.
 #pragma once
 

@@ -13,7 +13,7 @@
     } name SEC(".maps")
 
 // A hash table's index takes its memory at once, so a large one starts small. The agent puts a larger copy in
-// the first of its slots, and the programs reach it only through those. See src/bpf/growth.rs.
+// the first of its slots, and the programs reach it only through those. See src/bpf/pinned.rs.
 #define GROWING(name, kind, key_type, value_type, flags, slots)                                              \
     struct name##_shape {                                                                                    \
         __uint(type, BPF_MAP_TYPE_##kind);                                                                   \

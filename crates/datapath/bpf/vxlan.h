@@ -1,30 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
 // Pushes and pops VXLAN's headers without the VXLAN device, for TCP and UDP over an IPv4 underlay.
 //
-// The host still has its say, since this only copies what the device has just done. A packet that left
-// through the device, the host's routes and its firewall shows the *hop* to its peer, and one that came in
-// that way makes its peer *accepted*. Both last for LEASE_TICKS, and then the next packet takes the device.
-//
-// So does any packet that the kernel cannot handle here: `bpf_skb_adjust_room` refuses flags that it does not
-// know before it changes anything.
+// The device gets what has no lease, and what the kernel cannot handle here. That needs no other probe:
+// `bpf_skb_adjust_room` refuses flags that it does not know before it changes anything.
 #pragma once
 
-#include "clock.h"
 #include "events.h"
 #include "rewrite.h"
+#include "tunnel_lease.h"
 
 #define TUNNEL_VNI      1
 #define TUNNEL_TTL      64
 #define VXLAN_HAS_VNI   0x08000000
-#define ECN_BITS        0x03
 #define ECN_CAPABLE     0x02
 #define ECN_CONGESTED   0x03
 #define MAX_IPV4_LENGTH 0xffff
 
-// 32 to 320 ms.
-#define LEASE_TICKS 32
-
-// Flags of `bpf_skb_adjust_room` that older headers lack, from Linux 5.13, 6.3 and 7.
+// Flags of `bpf_skb_adjust_room` that older headers lack. The first two came with Linux 5.13 and 6.3.
 #define ENCAP_L2_ETH  (1ull << 6)
 #define DECAP_L3_IPV6 (1ull << 8)
 #define DECAP_L4_UDP  (1ull << 10)
@@ -41,106 +33,8 @@ struct vxlan_headers {
     struct ethhdr inner;
 } __attribute__((packed, aligned(2)));
 
-struct tunnel_hop {
-    __u64 seen_at;
-    __u32 ifindex;
-    __be32 source;
-    __u8 macs[2 * ETH_ALEN];
-    // Of the inner frames that have passed without being fragmented.
-    __u32 longest;
-};
-
-// By the peer's address.
-UNPINNED(tunnel_hops, LRU_HASH, __be32, struct tunnel_hop, 2048, 0);
-
-struct tunnel_sender {
-    // The peer of the packet that is on its way through the device, if its hop is wanted.
-    __be32 awaited_peer;
-    __u32 awaited_size;
-    __u16 next_id;
-};
-
-SCRATCH(tunnel_sender, struct tunnel_sender);
-
-struct accepted_peer {
-    __u64 seen_at;
-    __u32 ifindex;
-    __be32 source;
-    __be32 destination;
-};
-
-// For each CPU, since the order of packets is kept for each.
-PER_CPU(accepted_peers, struct accepted_peer, CACHE_SLOTS);
-
-// Newer kernels give the device the last port of its range too.
-bool device_uses_last_port;
-
-INLINE bool is_leased(__u64 seen_at) {
-    return bpf_jiffies64() - seen_at < LEASE_TICKS;
-}
-
-INLINE const struct tunnel_hop *find_tunnel_hop(__be32 peer) {
-    const struct tunnel_hop *hop = bpf_map_lookup_elem(&tunnel_hops, &peer);
-    return hop && is_leased(hop->seen_at) ? hop : NULL;
-}
-
-// The one that the device picks, so that a flow keeps its path through the network.
-INLINE __be16 tunnel_source_port(__u32 hash) {
-    const __u64 ports = LAST_TUNNEL_SOURCE_PORT - FIRST_TUNNEL_SOURCE_PORT + device_uses_last_port;
-    return bpf_htons(FIRST_TUNNEL_SOURCE_PORT + ((hash ^ hash << 16) * ports >> 32));
-}
-
 INLINE __u8 ecn_of(const void *ip_header, bool ipv6) {
     return ((const __u8 *)ip_header)[1] >> (ipv6 ? 4 : 0) & ECN_BITS;
-}
-
-// That of the longest segment, for a GSO packet.
-INLINE __u32 frame_size(const struct __sk_buff *skb, const struct packet *p) {
-    return skb->gso_size && p->data_offset ? p->data_offset + skb->gso_size : skb->len;
-}
-
-// For a packet that is about to take the device.
-INLINE void await_tunnel_hop(const struct __sk_buff *skb, const struct packet *p, __be32 peer) {
-    struct tunnel_sender *sender = lookup_singleton(&tunnel_sender);
-    const struct tunnel_hop *hop = find_tunnel_hop(peer);
-    if (!sender)
-        return;
-    // Of another protocol's GSO packet, only the whole size is known.
-    sender->awaited_size = skb->gso_size && !p->data_offset ? 0 : frame_size(skb, p);
-    sender->awaited_peer = !hop || sender->awaited_size > hop->longest ? peer : 0;
-}
-
-// A packet that the host has encrypted, fragmented, translated, marked or classified shows no hop.
-__noinline int learn_tunnel_hop(struct __sk_buff *skb, __u32 peer, __u32 size) {
-    const struct node *node = find_node();
-    const struct packet *p = find_packet();
-    if (!node || !p || node->has_multipath || skb->mark != MARK_SEEN || !skb->hash)
-        return 0;
-    const bool is_awaited = !p->ipv6 && p->tuple.destination.words[3] == peer && size < skb->len &&
-                            is_for_tunnel_port(&p->tuple, node) && !is_icmp_error(p);
-    struct tunnel_hop hop = {bpf_jiffies64(), skb->ifindex, p->tuple.source.words[3], .longest = size};
-    __u8 tos;
-    if (!is_awaited || p->ip.fragment != NOT_FRAGMENTED ||
-        bpf_skb_load_bytes(skb, 0, hop.macs, sizeof hop.macs) ||
-        bpf_skb_load_bytes(skb, ETH_HLEN + offsetof(struct iphdr, tos), &tos, 1) || tos & ~ECN_BITS)
-        return 0;
-    if (p->tuple.source_port != tunnel_source_port(skb->hash)) {
-        device_uses_last_port = !device_uses_last_port;
-        return 0;
-    }
-    bpf_map_update_elem(&tunnel_hops, &peer, &hop, BPF_ANY);
-    return 0;
-}
-
-// For each packet with MARK_SEEN at an uplink's egress.
-INLINE void watch_for_tunnel_hop(struct __sk_buff *skb) {
-    struct tunnel_sender *sender = lookup_singleton(&tunnel_sender);
-    const __be32 peer = sender ? sender->awaited_peer : 0;
-    if (!peer)
-        return;
-    sender->awaited_peer = 0;
-    if (parse_packet(skb, ETH_HLEN))
-        learn_tunnel_hop(skb, peer, sender->awaited_size);
 }
 
 INLINE bool can_encapsulate(const struct __sk_buff *skb, const struct packet *p) {
@@ -202,20 +96,6 @@ __noinline int encapsulate(struct __sk_buff *skb, __u32 peer) {
     frame->h_proto = bpf_htons(ETH_P_IP);
     skb->mark = MARK_SEEN;
     return bpf_redirect(hop->ifindex, 0);
-}
-
-INLINE struct accepted_peer *accepted_peer_slot(__be32 peer) {
-    const __u32 slot = bpf_ntohl(peer) % CACHE_SLOTS;
-    return bpf_map_lookup_elem(&accepted_peers, &slot);
-}
-
-// For a packet that has come out of the device. More are accepted only where ours leave for that peer in the
-// clear, so that neither a reverse path filter nor IPsec is bypassed.
-INLINE void accept_peer(__be32 peer) {
-    struct accepted_peer *accepted = accepted_peer_slot(peer);
-    const struct tunnel_hop *hop = find_tunnel_hop(peer);
-    if (accepted && hop)
-        *accepted = (struct accepted_peer){bpf_jiffies64(), hop->ifindex, peer, hop->source};
 }
 
 #define INNER_OFFSET (ETH_HLEN + sizeof(struct vxlan_headers))

@@ -40,6 +40,8 @@ pub enum Figure {
     Paths,
     /// `rates` with NetworkPolicy on both ends
     Policy,
+    /// `rates` with socket LB in pods, and a NodePort with direct server return
+    Shortcuts,
     /// `rates` through VXLAN, which kube-proxy gets as Flannel lays it out
     Tunnel,
     /// From the start of the process to the first connections through Services
@@ -179,7 +181,8 @@ impl Bench<'_> {
         if is_bootlace && self.wants(&[Flows]) {
             self.in_lab(stack, 4, traffic::flows);
         }
-        let has_traffic = self.wants(&[Rates, Paths, Tunnel]) || (is_bootlace && self.wants(&[Policy]));
+        let has_traffic =
+            self.wants(&[Rates, Paths, Tunnel]) || (is_bootlace && self.wants(&[Policy, Shortcuts]));
         if has_traffic || self.wants(&[ColdStart, EndpointChange, Memory, Idle]) {
             self.in_lab(stack, 2, |bench, rig| {
                 services::measure(bench, rig)?;

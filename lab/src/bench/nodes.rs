@@ -20,6 +20,9 @@ const PODS_PER_NODE: usize = 4;
 const FIRST_POD: usize = 10;
 /// Between changes to Nodes, which the agent would otherwise take in together.
 const PAUSE: Duration = Duration::from_millis(100);
+/// As in the agent's probing.
+const FIRST_PROBES: Duration = Duration::from_secs(22);
+const STAGGER: Duration = Duration::from_millis(5);
 
 pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let mut sizes: Vec<usize> = bench.options.nodes.iter().map(|&size| size.into()).collect();
@@ -58,6 +61,8 @@ fn at_size(bench: &mut Bench, rig: &Rig, size: usize) -> Result<()> {
     record("received to start", Unit::Bytes, kubelet.received()? - received)?;
     record("API requests to start", Unit::Count, requests(rig)? - requests_before)?;
 
+    // Until then it tries the path to each peer for the first time, and the sampled ones often.
+    thread::sleep(FIRST_PROBES.max(STAGGER * size as u32 + PAUSE * 30));
     // Seconds that passed, seconds of the agent's CPU, and bytes.
     let spent_on = |work: &dyn Fn() -> Result<()>| -> Result<[f64; 3]> {
         let (start, cpu, received) = (Instant::now(), agent.cpu()?, kubelet.received()?);

@@ -53,7 +53,7 @@ pub(super) fn measure(bench: &mut Bench, rig: &Rig) -> Result<()> {
     let (from_outside, _server) = (Generator::on(&outside)?, Generator::on(&control)?);
     let bare = Path::open(&from_outside, &outside.net()?, SocketAddr::new(control.ip(), PORT))?;
     let comparison = Comparison { rig, bare };
-    if bench.wants(&[Figure::Rates, Figure::Paths, Figure::Policy]) {
+    if bench.wants(&[Figure::Rates, Figure::Paths, Figure::Policy, Figure::Shortcuts]) {
         routed_natively(bench, &comparison, &from_outside)?;
     }
     if bench.wants(&[Figure::Tunnel]) {
@@ -100,6 +100,15 @@ fn routed_natively(bench: &mut Bench, comparison: &Comparison, from_outside: &Ge
         bench.attempt("policy", |bench| {
             isolated(rig, pod, far, || comparison.record(bench, "with policy", across, &USUAL))
         });
+    }
+    if rig.stack == Stack::Bootlace && bench.wants(&[Figure::Shortcuts]) {
+        let mut values = native_routing();
+        values["socketLB"] = json!({"hostNamespaceOnly": false});
+        values["loadBalancer"] = json!({"mode": "dsr"});
+        rig.lab.upgrade(&values)?;
+        rig.lab.await_healthy()?;
+        comparison.record(bench, "across nodes with socket LB", across, &USUAL)?;
+        comparison.record(bench, "NodePort to a pod on another with DSR", node_port(&to_far)?, &USUAL)?;
     }
     // A `ptp` pod's veth has the address that Flannel's bridge needs.
     drop((from_pod, servers));

@@ -1,8 +1,8 @@
 //! Loads the embedded programs, and with them creates or reopens their pinned maps.
 
-use std::fs;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
+use std::{fs, panic, thread};
 
 use anyhow::{Context, anyhow};
 use aya::programs::{Program, ProgramError, SchedClassifier};
@@ -73,17 +73,21 @@ impl Programs {
         let mut object = loader.load(object).context("the kernel refused Bootlace's BPF maps")?;
         // Or they would stay in memory after they have grown.
         at_load.iter().for_each(|symbol| drop(object.take_map(symbol)));
-        // Verification takes time, so rarely needed programs load on demand: the other kind of tunnel, uplinks
-        // without a link header, bridges, the DNS proxy, and the cleartext checks on other devices.
-        let other_tunnel = if settings.encryption.enabled { "_tunnel" } else { "_wireguard" };
-        let is_likely = |name: &str| {
-            ![other_tunnel, "_ip_uplink", "_bridge", "_other", "_dns_proxy"]
-                .iter()
-                .any(|end| name.ends_with(end))
+        // Verification takes time, so rarely needed programs load on demand: tunnels that are not configured,
+        // uplinks without a link header, bridges, the DNS proxy, and the cleartext checks on other devices.
+        let is_likely = |name: &str| match name.split_once('_').map(|(_, device)| device) {
+            Some("tunnel") => settings.uses_vxlan(),
+            Some("wireguard") => settings.encryption.enabled,
+            device => matches!(device, None | Some("pod" | "uplink")),
         };
-        for (name, program) in object.programs_mut().filter(|(name, _)| is_likely(name)) {
-            verify(name, program)?;
-        }
+        thread::scope(|scope| {
+            let likely = object.programs_mut().filter(|(name, _)| is_likely(name));
+            let threads: Vec<_> =
+                likely.map(|(name, program)| scope.spawn(|| verify(name, program))).collect();
+            threads
+                .into_iter()
+                .try_for_each(|it| it.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+        })?;
         Ok(Self(object))
     }
 

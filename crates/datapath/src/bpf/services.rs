@@ -53,6 +53,8 @@ impl ServiceMaps {
         keys: &HashSet<FrontendKey>,
         prune: bool,
     ) -> BTreeMap<FrontendKey, WriteError> {
+        // A cold start has nothing to prune.
+        let prune = prune && !self.is_empty();
         let failed = self.write(table, keys);
         // Prune only after writing. A resized map starts empty, which would make the other maps' entries look
         // orphaned while the old programs still use them.
@@ -70,6 +72,13 @@ impl ServiceMaps {
         self.frontends.get(&key) == Some(encode(wanted, &lists, maglev_table))
             && self.maglev.has(maglev_table)
             && SCOPES.map(|scope| self.read_list(key, scope)) == lists
+    }
+
+    fn is_empty(&self) -> bool {
+        self.frontends.is_empty()
+            && self.backends.is_empty()
+            && self.members.is_empty()
+            && self.ranges_held.is_empty()
     }
 
     fn write(

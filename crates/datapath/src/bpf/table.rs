@@ -103,6 +103,12 @@ impl<K: Plain, V: Plain> Table<K, V> {
         })
     }
 
+    /// False too if it cannot be read.
+    pub(super) fn is_empty(&self) -> bool {
+        let mut is_empty = true;
+        self.scan(|_, _| is_empty = false).is_ok() && is_empty
+    }
+
     pub fn retain(&self, mut keep: impl FnMut(&K, &V) -> bool) -> io::Result<()> {
         let mut unwanted = Vec::new();
         self.scan(|key, value| unwanted.extend((!keep(&key, &value)).then_some(key)))?;

@@ -1,4 +1,4 @@
-//! Tests whether the host's firewall forwards what a pod sends, with one datagram.
+//! Tests whether the host's firewall forwards what a pod sends, with a datagram.
 //!
 //! Our table counts it before and after everyone else's filters, and then drops it. So this holds for any firewall,
 //! and nothing leaves the node.
@@ -46,23 +46,23 @@ impl ForwardingProbe {
         let mut frame = Vec::new();
         ip.udp(PROBE_PORTS.0, PROBE_PORTS.1).write(&mut frame, &[])?;
 
-        let [sent_before, passed_before] = nftables.probe_counts()?;
-        sendto(self.socket.as_raw_fd(), &frame, &self.device, MsgFlags::empty())?;
-        let [sent, passed] = nftables.probe_counts()?;
-        Ok(sent > sent_before && passed == passed_before)
+        let mut is_counted = |chain, comment| {
+            let before = nftables.probe_count(chain, comment)?;
+            sendto(self.socket.as_raw_fd(), &frame, &self.device, MsgFlags::empty())?;
+            anyhow::Ok(nftables.probe_count(chain, comment)? > before)
+        };
+        // Reading a chain costs more than a probe, and the first is the shorter.
+        Ok(!is_counted("forwarded", PROBES_PASSED)? && is_counted("forward", PROBES_SENT)?)
     }
 }
 
 impl Nftables {
-    fn probe_counts(&mut self) -> anyhow::Result<[u64; 2]> {
-        let mut count = |chain, comment| {
-            let rules = self.rules(Inet, TABLE, Some(chain))?;
-            rules
-                .iter()
-                .find(|rule| rule.comment == comment)
-                .map(|rule| rule.packets)
-                .context("our table is gone")
-        };
-        Ok([count("forward", PROBES_SENT)?, count("forwarded", PROBES_PASSED)?])
+    fn probe_count(&mut self, chain: &str, comment: &str) -> anyhow::Result<u64> {
+        let rules = self.rules(Inet, TABLE, Some(chain))?;
+        rules
+            .iter()
+            .find(|rule| rule.comment == comment)
+            .map(|rule| rule.packets)
+            .context("our table is gone")
     }
 }

@@ -29,9 +29,7 @@ fn uplink(namespace: &Namespace) -> Device {
 /// With the checksums verified, which veths would skip.
 fn cluster() -> Cluster {
     let cluster = Cluster::new(Native, Link::Ethernet, Family::V4);
-    if !crate::guest::is_emulated() {
-        cluster.namespace_of(HOST).run("ethtool -K uplink tx off");
-    }
+    cluster.namespace_of(HOST).set_offloads("uplink", "tx off");
     cluster
 }
 

@@ -20,6 +20,8 @@ const HOLD_DOWN: Duration = Duration::from_secs(10);
 const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(320);
 /// Stretches the slow interval in a large cluster, which keeps it to 25 peers a second.
 const SLOW_PER_PEER: Duration = Duration::from_millis(40);
+/// Stretches it again for peers without traffic, once for each so many peers.
+const PEERS_PER_IDLE_STRETCH: usize = 1000;
 /// Between the first probes of new peers, so that a start in a large cluster causes no burst.
 const STAGGER: Duration = Duration::from_millis(5);
 
@@ -91,12 +93,14 @@ impl Paths {
     /// Returns when it is next due.
     pub fn advance(&mut self, now: Duration, mut send: impl FnMut(&Name, Probe)) -> Duration {
         let slow = SLOW.max(SLOW_PER_PEER.saturating_mul(self.tracks.len() as u32));
+        let idle = slow.saturating_mul(self.tracks.len().div_ceil(PEERS_PER_IDLE_STRETCH) as u32);
         while let Some((_, name)) = self.queue.first().filter(|(due, _)| *due <= now).cloned()
             && let Some(mut track) = self.take(&name)
         {
             track.decide(now);
+            let is_busy = self.busy.contains(&track.underlay);
             track.due =
-                track.probe(self.busy.contains(&track.underlay), slow, now, |probe| send(&name, probe));
+                track.probe(is_busy, if is_busy { slow } else { idle }, now, |probe| send(&name, probe));
             self.put(name, track);
         }
         self.queue.first().map_or(NEVER, |(due, _)| *due)

@@ -16,6 +16,9 @@ use crate::settings::Settings;
 
 /// How many peers a node reports on, however large the cluster.
 pub(super) const SAMPLE: usize = 16;
+/// A node that has been silent for 20 s is probably off, and is asked less often.
+const LONG_SILENCE: u32 = 40;
+const WHILE_LONG_SILENT: Duration = Duration::from_millis(2500);
 
 #[derive(Default)]
 pub struct Reachability {
@@ -95,12 +98,22 @@ impl Watched {
     }
 
     fn advance(&mut self, now: Duration, mut send: impl FnMut(Probe)) -> Duration {
-        let interval = if self.reach() == Reach::Reached { SLOW } else { FAST };
+        let interval = match self.reach() {
+            Reach::Reached => SLOW,
+            Reach::Silent if self.pod_path.iter().all(|series| series.misses >= LONG_SILENCE) => {
+                WHILE_LONG_SILENT
+            }
+            _ => FAST,
+        };
         let pod_path = self.pod_path.iter_mut().chain(&mut self.full_size);
         let due = pod_path.map(|series| series.advance(interval, now, &mut send)).min().unwrap_or(NEVER);
         match &mut self.underlay {
             Some(series) if self.pod_path.iter().any(|series| series.misses > 0) => {
-                return due.min(series.advance(FAST, now, &mut send));
+                return due.min(series.advance(
+                    if interval == SLOW { FAST } else { interval },
+                    now,
+                    &mut send,
+                ));
             }
             Some(series) => *series = Series::new(series.probe),
             None => {}
