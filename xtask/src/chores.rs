@@ -74,9 +74,7 @@ pub fn test(args: &[String]) -> Result<()> {
     if args.is_empty() {
         Product::layout_drill()?;
         let outcome = selected()?.show();
-        return outcome
-            .and(guest::test(Series::Oldest, None))
-            .and(reference::ensure_current(&Product::current()?));
+        return outcome.and(guest::test_essentials()).and(reference::ensure_current(&Product::current()?));
     }
     // The second image takes a build of its own, and only one test runs it.
     let mut list = selected()?;

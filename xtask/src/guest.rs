@@ -18,10 +18,21 @@ const REQUIRED: [&str; 5] = [
     WITHOUT_TCX,
 ];
 const WITHOUT_TCX: &str = "guest::clsact_filters_are_attached_replaced_and_removed";
+/// The tests that depend most on the kernel's version. Emulation is too slow for all of them on every change.
+const ESSENTIAL: &str = "guest:: object:: packets::services packets::policy packets::fragments packets::icmp vxlan:: \
+                         growth::flows traffic::connections_outlive";
 /// Only a guest that hangs meets this limit.
-const SECONDS: &str = "900";
+const SECONDS: &str = "1500";
 
 pub fn test(series: Series, filter: Option<&str>) -> Result<()> {
+    run(series, filter.unwrap_or_default(), filter.is_none())
+}
+
+pub fn test_essentials() -> Result<()> {
+    run(Series::Oldest, ESSENTIAL, true)
+}
+
+fn run(series: Series, filters: &str, has_required: bool) -> Result<()> {
     let kernel = Kernel::fetch(series)?;
     let files = Initramfs::new(&kernel, artifacts::target_dir().join("guest/initramfs"))?;
     files.add_program("tests", &build()?)?;
@@ -34,7 +45,7 @@ pub fn test(series: Series, filter: Option<&str>) -> Result<()> {
         script = format!("echo 2 > /proc/sys/net/core/bpf_jit_harden; {script} --skip {WITHOUT_TCX}");
         required = &REQUIRED[..REQUIRED.len() - 1];
     }
-    let command = files.into_command(&format!("{script} {}", filter.unwrap_or_default()), "none")?;
+    let command = files.into_command(&format!("{script} {filters}"), "none")?;
     eprintln!("Running the datapath's tests on Linux {} under qemu", kernel.release);
 
     let mut qemu = Command::new("timeout");
@@ -47,7 +58,7 @@ pub fn test(series: Series, filter: Option<&str>) -> Result<()> {
         console += &line;
     }
     ensure!(guest.wait()?.success(), "qemu failed, or the guest ran for more than {SECONDS} s");
-    ensure_passed(&console, if filter.is_none() { required } else { &[] })
+    ensure_passed(&console, if has_required { required } else { &[] })
 }
 
 /// For the whole workspace, like the other tests, so that their build serves.

@@ -30,7 +30,7 @@ enum Task {
     },
     /// Repeats the longest end-to-end suites with native routing and with IPv6 alone.
     Variants,
-    /// Runs the datapath's tests on a kernel of Debian's under qemu. `test` with no arguments includes this, on 6.1.
+    /// Runs the datapath's tests on a kernel of Debian's under qemu. `test` with no arguments runs a part of them on 6.1.
     Guest {
         #[arg(long, default_value = "6.1")]
         linux: Series,

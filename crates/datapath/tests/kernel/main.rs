@@ -1,7 +1,7 @@
 //! The datapath on a real kernel, without Kubernetes. These tests need root.
 //!
 //! `packets` runs single packets through the programs, and `traffic` joins real sockets through them.
-//! `cargo xtask test` runs this binary again on an older kernel under qemu, there with the tests of `guest`.
+//! `cargo xtask test` runs a part of them again on an older kernel under qemu, there with the tests of `guest`.
 #![cfg(target_os = "linux")]
 
 mod dsr;
