@@ -13,6 +13,10 @@ use serde_json::{Value, json};
 use super::old_chart;
 use crate::services::fixture::merged;
 
+/// Each with words of its upgrade step in the changelog.
+const BROKEN_ON_PURPOSE: [(&str, &str); 1] =
+    [("bootlace migrate [PATH]...: default .", "`migrate` without a path")];
+
 fn page(name: &str) -> Result<String> {
     let file = released::source().join("docs").join(name);
     fs::read_to_string(&file).with_context(|| format!("reading {}", file.display()))
@@ -199,6 +203,8 @@ fn every_command_keeps_its_flags() -> Result<()> {
         lost.extend(added.map(|flag| format!("bootlace {words} without {flag}")));
     }
     ensure!(compared > 100, "commands.md has only {compared} flags");
-    ensure!(lost.is_empty(), "these no longer hold: {lost:#?}");
+    ensure!(lost == BROKEN_ON_PURPOSE.map(|(promise, _)| promise), "these no longer hold: {lost:#?}");
+    let changelog = fs::read_to_string(bootlace_lab::artifacts::workspace().join("CHANGELOG.md"))?;
+    ensure!(BROKEN_ON_PURPOSE.iter().all(|(_, step)| changelog.contains(step)), "an upgrade step is missing");
     Ok(())
 }
