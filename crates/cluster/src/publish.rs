@@ -66,7 +66,7 @@ impl Api {
         let Subject { api_version, kind, name, uid } = about;
         let namespace = if name.namespace.is_empty() { "default" } else { &name.namespace };
         // The kubelet gives a Node's name as its UID, and every `kubectl describe` looks for that.
-        let uid = if *kind == "Node" { &name.name } else { uid };
+        let uid = if *kind == "Node" { name.name.as_str() } else { uid };
         let now = Time(Timestamp::now());
         let event = json!({
             "metadata": {"name": format!("{:.200}.{:016x}", name.name, fastrand::u64(..))},

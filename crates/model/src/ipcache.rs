@@ -58,7 +58,7 @@ impl IpCache {
     pub fn apply_namespace(&mut self, change: Change<Labels>) {
         for (name, labels) in change.into_edits(self.namespaces.keys()) {
             if self.namespaces.get(&name) != labels.as_ref() {
-                self.changes.namespaces.insert(name.name.clone());
+                self.changes.namespaces.insert(name.name.as_str().into());
             }
             match labels {
                 Some(labels) => self.namespaces.insert(name, labels),

@@ -54,14 +54,14 @@ pub fn plan(ipam: &Ipam, ledger: &Ledger, nodes: &[(Name, Node)]) -> Plan {
     let mut taken: Vec<IpNet> = nodes.iter().flat_map(|(_, node)| occupied_by(node)).collect();
     let mut plan = Plan::default();
     let mut waiting = Vec::new();
-    for (Name { name, .. }, node) in nodes {
+    for (name, node) in nodes.iter().map(|(name, node)| (name.name.as_str(), node)) {
         let promised = ledger.get(name).map(|claim| &claim.pod_cidrs);
         let claim = |pod_cidrs: &Vec<IpNet>| Claim { uid: node.uid.clone(), pod_cidrs: pod_cidrs.clone() };
         if !node.pod_cidrs.is_empty() {
-            plan.ledger.extend(promised.map(|_| (name.clone(), claim(&node.pod_cidrs))));
+            plan.ledger.extend(promised.map(|_| (name.into(), claim(&node.pod_cidrs))));
         } else if let Some(pod_cidrs) = promised.filter(|pod_cidrs| still_fit(ipam, pod_cidrs, &taken)) {
             taken.extend(pod_cidrs);
-            plan.assignments.insert(name.clone(), claim(pod_cidrs));
+            plan.assignments.insert(name.into(), claim(pod_cidrs));
         } else {
             waiting.push((name, node));
         }
@@ -75,9 +75,9 @@ pub fn plan(ipam: &Ipam, ledger: &Ledger, nodes: &[(Name, Node)]) -> Plan {
     for (name, node) in waiting {
         match free.iter_mut().map(Iterator::next).collect::<Option<Vec<_>>>() {
             Some(pod_cidrs) if !pod_cidrs.is_empty() => {
-                plan.assignments.insert(name.clone(), Claim { uid: node.uid.clone(), pod_cidrs });
+                plan.assignments.insert(name.into(), Claim { uid: node.uid.clone(), pod_cidrs });
             }
-            _ => plan.unserved.push(name.clone()),
+            _ => plan.unserved.push(name.into()),
         }
     }
     plan.ledger.extend(plan.assignments.clone());

@@ -5,7 +5,6 @@
 
 pub mod policy;
 
-use std::cmp::Ordering;
 use std::collections::HashSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -13,6 +12,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
 use self::policy::{CidrGroup, Kind, Policy};
 use crate::key::PublicKey;
@@ -20,32 +20,17 @@ use crate::labels::Labels;
 use crate::net::{Family, Protocol};
 
 /// An object's name. The namespace is empty for cluster-scoped kinds.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+///
+/// Each is a key of several indexes, so copies take no allocation.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Name {
-    pub namespace: Box<str>,
-    pub name: Box<str>,
+    pub namespace: SmolStr,
+    pub name: SmolStr,
 }
 
 impl Name {
     pub fn new(namespace: &str, name: &str) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
-    }
-}
-
-/// By namespace, then by name.
-impl Ord for Name {
-    fn cmp(&self, other: &Self) -> Ordering {
-        // An empty string has no address, and `memcmp` on it is very slow on some processors.
-        fn key(Name { namespace, name }: &Name) -> (Option<&str>, &str) {
-            ((!namespace.is_empty()).then_some(namespace), name)
-        }
-        key(self).cmp(&key(other))
-    }
-}
-
-impl PartialOrd for Name {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
     }
 }
 

@@ -16,7 +16,7 @@ use crate::shared::Shared;
 use crate::store::endpoints::fingerprint;
 
 const GC_INTERVAL: Duration = Duration::from_secs(10);
-/// A scan walks the table's whole index, however few entries it has.
+/// For tables that are hardly used: a scan walks the whole index, however few entries there are.
 const QUIET_SCAN_INTERVAL: Duration = Duration::from_secs(120);
 const GROWTH_INTERVAL: Duration = Duration::from_secs(1);
 /// One scan serves all the pods that changed in this time, well within their addresses' quarantine.
@@ -59,16 +59,21 @@ impl Job {
 
 pub fn run(jobs: &Receiver<Job>, maps: &Maps, shared: &Shared) {
     let (mut job, mut next_gc, mut next_scan) = (Job::default(), Instant::now(), Instant::now());
+    let mut may_hold_names = false;
     loop {
+        may_hold_names |= shared.node.read().compiled_policy().dns.is_needed();
         if let Err(error) = maps.grow_overflow_if_needed() {
             tracing::warn!("{error}");
         }
         if next_gc <= Instant::now() {
-            let scans = next_scan <= Instant::now() || !maps.conntrack_is_quiet();
-            if scans {
+            let is_scan_due = next_scan <= Instant::now();
+            if is_scan_due {
                 next_scan = Instant::now() + QUIET_SCAN_INTERVAL;
             }
-            collect_garbage(maps, shared, scans);
+            if is_scan_due || may_hold_names {
+                may_hold_names = remove_expired_names(maps);
+            }
+            collect_garbage(maps, shared, is_scan_due || !maps.conntrack_is_quiet());
             next_gc = Instant::now() + GC_INTERVAL;
         }
         if job.is_empty() {
@@ -87,12 +92,17 @@ pub fn run(jobs: &Receiver<Job>, maps: &Maps, shared: &Shared) {
     }
 }
 
-fn collect_garbage(maps: &Maps, shared: &Shared, scans_conntrack: bool) {
-    let of_names =
+/// Returns whether some may be left.
+fn remove_expired_names(maps: &Maps) -> bool {
+    let removed =
         DnsMaps::open(maps).and_then(|dns| Ok(dns.collect_garbage(maps, uptime().as_secs() as u32)?));
-    if let Err(error) = of_names {
+    removed.unwrap_or_else(|error| {
         tracing::warn!("expired names cannot be removed, and will be again: {error:#}");
-    }
+        true
+    })
+}
+
+fn collect_garbage(maps: &Maps, shared: &Shared, scans_conntrack: bool) {
     let mut usage = maps.usage().unwrap_or_default();
     usage.extend(
         PolicyMaps::open(maps).into_iter().flat_map(|it| it.usage(shared.node.read().policy_tables())),

@@ -128,7 +128,7 @@ impl<'a> Enricher<'a> {
     fn end(&mut self, address: IpAddr, port: u16) -> End {
         let node = self.node;
         let party = match node.cluster.ipcache.pod_at(address) {
-            Some(cached) if cached.pod.node == node.cluster.me.name => Party::LocalPod(cached.clone()),
+            Some(cached) if *cached.pod.node == node.cluster.me.name => Party::LocalPod(cached.clone()),
             Some(cached) => Party::RemotePod(cached.clone()),
             None => self.others.entry(address).or_insert_with(|| other_party(node, address)).clone(),
         };

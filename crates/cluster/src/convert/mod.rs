@@ -20,6 +20,7 @@ use bootlace_model::objects::{Flaws, Name};
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use smol_str::SmolStr;
 
 pub use self::cluster_cidr::{PodRole, TRUSTED_NAMESPACE, kubeadm_config, pod_role};
 pub use self::config_map::config_map;
@@ -52,8 +53,8 @@ impl<T> Converted<Option<T>> {
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Metadata<Labels = IgnoredAny, Annotations = IgnoredAny, Owners = IgnoredAny> {
-    name: Box<str>,
-    namespace: Box<str>,
+    name: SmolStr,
+    namespace: SmolStr,
     uid: Box<str>,
     resource_version: String,
     creation_timestamp: Option<Box<str>>,

@@ -91,7 +91,7 @@ pub fn pod(json: &str) -> Option<Converted<Pod>> {
             created: metadata.creation_timestamp.take().unwrap_or_default(),
             workload: controller.and_then(|owner| workload(owner, &labels)),
             profile: Arc::new(Profile {
-                namespace: metadata.namespace.clone(),
+                namespace: metadata.namespace.as_str().into(),
                 service_account: spec.service_account_name.clone().unwrap_or("default".into()),
                 labels,
                 ports: named_ports(&spec),

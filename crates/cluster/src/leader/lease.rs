@@ -57,7 +57,7 @@ pub fn compete(api: &Api, identity: &Name) -> watch::Receiver<Role> {
     let mut candidate = Candidate {
         api: api.clone(),
         path: format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases/{NAME}", identity.namespace),
-        identity: identity.name.clone(),
+        identity: identity.name.as_str().into(),
         seen: (String::new(), Instant::now()),
     };
     tokio::spawn(async move {

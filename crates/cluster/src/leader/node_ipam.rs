@@ -55,7 +55,9 @@ impl Controller for NodeIpam {
     fn observe(&mut self, _: &Settings, event: Self::Event) -> bool {
         match event {
             // Either a node has begun to wait, or it has been served by other means.
-            Change::Applied(name, node) => node.pod_cidrs.is_empty() != self.unserved.contains(&name.name),
+            Change::Applied(name, node) => {
+                node.pod_cidrs.is_empty() != self.unserved.iter().any(|it| **it == name.name)
+            }
             Change::Deleted(_) | Change::Listed(_) => true,
         }
     }

@@ -114,10 +114,14 @@ impl DnsMaps {
     }
 
     /// Removes what departed pods have learnt, and what has expired unless its pod still has a connection there.
-    pub fn collect_garbage(&self, maps: &Maps, now: u32) -> io::Result<()> {
+    /// Returns whether there was any entry, expired or not.
+    pub fn collect_garbage(&self, maps: &Maps, now: u32) -> io::Result<bool> {
         let (mut grants, mut records) = (Vec::new(), Vec::new());
         self.grants.scan(|key, until| grants.push((key, until)))?;
         self.records.scan(|key, record| records.push((key, record.expires)))?;
+        if grants.is_empty() && records.is_empty() {
+            return Ok(false);
+        }
         // After the scans, so that it has every pod which they have met.
         let mut present = HashSet::new();
         maps.pods.scan(|_, pod| _ = present.insert(pod.ifindex))?;
@@ -143,7 +147,7 @@ impl DnsMaps {
             // The mark only spares it from eviction.
             let _ = self.records.put(&key, is_in_use(&key).then_some(dns_record { is_in_use: 1, ..held }));
         }
-        Ok(())
+        Ok(true)
     }
 }
 

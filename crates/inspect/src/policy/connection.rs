@@ -104,7 +104,7 @@ impl Trace {
     }
 
     pub fn namespaces(&self) -> BTreeSet<Box<str>> {
-        self.subjects().map(|(resident, _)| resident.name.namespace.clone()).collect()
+        self.subjects().map(|(resident, _)| resident.name.namespace.as_str().into()).collect()
     }
 
     pub fn label(&self, party: &Party) -> String {

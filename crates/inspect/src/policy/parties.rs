@@ -102,7 +102,7 @@ pub fn named(objects: &Objects, name: &Name, wanted: Option<&str>) -> anyhow::Re
     for (pod, manifest) in objects.of_kind("Pod").filter(|(pod, _)| pod.namespace == name.namespace) {
         let owner = owners(objects, &manifest.object)
             .into_iter()
-            .find(|it| it.name == name.name && is_wanted(&it.kind));
+            .find(|it| *it.name == name.name && is_wanted(&it.kind));
         owned.extend(owner.map(|owner| (owner.kind, pod, &manifest.object)));
     }
     let mut kinds = WORKLOADS.map(|(kind, _)| kind).to_vec();

@@ -130,7 +130,8 @@ fn party(network: &mut Network, End { address, pod, node, .. }: &End) -> Party {
     let (node, address) = (Some(node.as_str().into()).filter(|_| !node.is_empty()), Some(*address));
     if let Some(gone) = pod.as_ref().filter(|pod| network.ipcache.pod(&pod.name).is_none()) {
         let labels = gone.labels.iter().collect();
-        let profile = Profile { namespace: gone.name.namespace.clone(), labels, ..Profile::default() };
+        let profile =
+            Profile { namespace: gone.name.namespace.as_str().into(), labels, ..Profile::default() };
         let pod = Pod { profile: profile.into(), ..Pod::default() };
         network.ipcache.apply_pod(Change::Applied(gone.name.clone(), pod));
     }

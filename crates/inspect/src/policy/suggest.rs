@@ -68,7 +68,7 @@ pub fn suggest(observed: &Observed, namespace: &str) -> Suggestion {
         workload.name.clone_from(&pod.workload);
         let peer = match peer {
             End { pod: Some(pod), .. } => {
-                Peer::Pods { namespace: pod.name.namespace.clone(), selector: selector(pod) }
+                Peer::Pods { namespace: pod.name.namespace.as_str().into(), selector: selector(pod) }
             }
             End { dns_name: Some(name), .. } if !name.contains('*') && Pattern::new(name).is_some() => {
                 Peer::Name(name.clone())

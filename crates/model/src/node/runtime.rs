@@ -45,13 +45,13 @@ impl RuntimeCheck {
     pub fn observe(&mut self, me: &Name, change: &Change<Pod>, now: Duration) {
         match change {
             Change::Applied(name, pod) => {
-                self.set_pod(name, Some(pod).filter(|pod| pod.node == me.name), now)
+                self.set_pod(name, Some(pod).filter(|pod| *pod.node == me.name), now)
             }
             Change::Deleted(name) => self.set_pod(name, None, now),
             Change::Listed(pods) => {
                 let local: BTreeMap<_, _> = pods
                     .iter()
-                    .filter(|(_, pod)| pod.node == me.name)
+                    .filter(|(_, pod)| *pod.node == me.name)
                     .map(|(name, pod)| (name, pod))
                     .collect();
                 self.waiting.retain(|name, _| local.contains_key(name));

@@ -173,7 +173,7 @@ impl Compiler {
         for pod in pods {
             let key = match inputs.ipcache.profile(pod.name, pod.uid) {
                 Some(profile) => SubjectKey::Pod(profile.clone()),
-                None => SubjectKey::PendingPod(pod.name.namespace.clone()),
+                None => SubjectKey::PendingPod(pod.name.namespace.as_str().into()),
             };
             listed.extend(pod.addresses.iter().map(|address| (*address, (key.clone(), pod.device))));
         }

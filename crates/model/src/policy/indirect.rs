@@ -47,7 +47,7 @@ impl Rule {
 impl Reference {
     fn means(&self, name: &Name, labels: &Labels) -> bool {
         match self {
-            Self::Named(wanted) => *wanted == name.name,
+            Self::Named(wanted) => **wanted == name.name,
             Self::Selected(selector) => selector.matches(labels),
         }
     }

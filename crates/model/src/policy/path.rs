@@ -105,7 +105,8 @@ impl Network {
                 let has_it = |node: &Node| {
                     node.addresses().chain(node.pod_cidrs.iter().map(gateway_ip)).any(|own| own == address)
                 };
-                (None, self.nodes.iter().find(|(_, node)| has_it(node)).map(|(name, _)| name.name.clone()))
+                let holder = self.nodes.iter().find(|(_, node)| has_it(node));
+                (None, holder.map(|(name, _)| name.name.as_str().into()))
             }
         };
         Party { pod, node, address: Some(address) }

@@ -3,11 +3,12 @@
 //! Users choose `externalIPs`, `hostIP`, `hostPort` and `nodePort` freely, and the API server does not validate a
 //! LoadBalancer's status. None of these may intercept traffic that is meant for something else (CVE-2020-8554).
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
+use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 
 use super::frontends::{FrontendKey, Rank};
@@ -320,7 +321,7 @@ struct Multiset<T>(HashMap<T, isize>);
 
 impl<T> Default for Multiset<T> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 

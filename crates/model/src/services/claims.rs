@@ -1,8 +1,11 @@
 //! Indexes claims by frontend, topic and owner, and resolves conflicts between them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use smallvec::SmallVec;
 
 use super::admission::Topic;
 use super::frontends::{Claim, FrontendKey, Rank};
@@ -19,12 +22,14 @@ pub(super) struct EvaluatedClaims {
 
 #[derive(Default)]
 pub(super) struct ClaimIndex {
-    /// Sorted, so that the first wins.
-    by_key: HashMap<FrontendKey, Vec<(Rank, Arc<Owner>)>>,
+    by_key: HashMap<FrontendKey, Claimants>,
     by_topic: BTreeMap<Topic, HashSet<Arc<Owner>>>,
     entries: HashMap<Arc<Owner>, Entry>,
     refusals: BTreeMap<Arc<Owner>, BTreeSet<(Refusal, FrontendKey)>>,
 }
+
+/// Sorted, so that the first wins. Nearly always there is only that one.
+type Claimants = SmallVec<[(Rank, Arc<Owner>); 1]>;
 
 /// The keys under which an owner is indexed.
 struct Entry {
@@ -40,7 +45,7 @@ impl ClaimIndex {
             self.refuse(owner, refusal, key);
         }
         for claim in &evaluated.admitted {
-            let claimants = self.by_key.entry(claim.key).or_insert_with(|| Vec::with_capacity(1));
+            let claimants = self.by_key.entry(claim.key).or_default();
             let claimant = (claim.rank, owner.clone());
             let position = claimants.partition_point(|other| *other < claimant);
             claimants.insert(position, claimant);

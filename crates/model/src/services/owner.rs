@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use smol_str::SmolStr;
+
 use crate::objects::{Name, Service};
 
 /// A Service, or a pod with host ports. Older Services sort first, and so win ties.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner {
-    created: Box<str>,
+    created: SmolStr,
     pub name: Name,
     /// Set for a pod.
     pub veth: Option<Box<str>>,
@@ -15,11 +17,11 @@ pub struct Owner {
 
 impl Owner {
     pub(super) fn service(name: &Name, service: &Service) -> Self {
-        Self { created: service.created.clone(), name: name.clone(), veth: None }
+        Self { created: (*service.created).into(), name: name.clone(), veth: None }
     }
 
     pub(super) fn pod(name: &Name, veth: &str) -> Self {
-        Self { created: Box::default(), name: name.clone(), veth: Some(veth.into()) }
+        Self { created: SmolStr::default(), name: name.clone(), veth: Some(veth.into()) }
     }
 
     pub fn kind(&self) -> &'static str {

@@ -1,8 +1,11 @@
 //! Keeps every Service, and works out which frontends a batch of changes touches.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::admission::{Admission, Topic};
 use super::backends::Topology;
@@ -28,11 +31,11 @@ pub struct ServiceTable {
     defaults: LoadBalancer,
     services: HashMap<Name, (Arc<Owner>, Box<Service>)>,
     slices: HashMap<Arc<Name>, Box<EndpointSlice>>,
-    slices_by_service: HashMap<Name, Vec<Arc<Name>>>,
+    slices_by_service: HashMap<Name, SmallVec<[Arc<Name>; 1]>>,
     /// By veth.
     host_ports: HashMap<Box<str>, (Arc<Owner>, Vec<Claim>)>,
 
-    changed: HashSet<Arc<Owner>>,
+    changed: foldhash::HashSet<Arc<Owner>>,
     admission: Admission,
     claims: ClaimIndex,
     quotas: Quotas,
@@ -45,12 +48,12 @@ pub struct ServiceTable {
 impl ServiceTable {
     pub fn new(me: Name, settings: &Settings) -> Self {
         Self {
-            topology: Topology { node: me.name.clone(), zone: None },
-            services: HashMap::new(),
-            slices: HashMap::new(),
-            slices_by_service: HashMap::new(),
-            host_ports: HashMap::new(),
-            changed: HashSet::new(),
+            topology: Topology { node: me.name.as_str().into(), zone: None },
+            services: HashMap::default(),
+            slices: HashMap::default(),
+            slices_by_service: HashMap::default(),
+            host_ports: HashMap::default(),
+            changed: Default::default(),
             admission: Admission::new(me.clone(), settings),
             claims: ClaimIndex::default(),
             quotas: Quotas::new(&settings.bpf),
@@ -267,7 +270,7 @@ impl ServiceTable {
     /// One refused claim for each of at most `limit` owners. Namespaces take turns, so that one cannot fill the
     /// list.
     pub fn refusals(&self, limit: usize) -> impl Iterator<Item = (&Owner, Problem)> {
-        let mut turns = HashMap::<_, usize>::new();
+        let mut turns = HashMap::<_, usize>::default();
         let mut all: Vec<_> = self.claims.refusals().collect();
         all.sort_by_cached_key(|(owner, ..)| {
             *turns.entry(owner.quota_namespace()).and_modify(|turn| *turn += 1).or_default()
@@ -356,7 +359,7 @@ impl ServiceTable {
             ),
             None => self.host_ports_of(owner).iter().take(limit).cloned().collect(),
         };
-        let (mut evaluated, mut seen) = (EvaluatedClaims::default(), HashSet::new());
+        let (mut evaluated, mut seen) = (EvaluatedClaims::default(), foldhash::HashSet::default());
         for claim in claims.into_iter().filter(|claim| seen.insert(claim.key)) {
             evaluated.topics.extend(Topic::of(claim.key, claim.rank));
             if claim.key.port.is_none()

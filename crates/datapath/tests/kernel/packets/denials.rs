@@ -198,7 +198,7 @@ fn a_name_opens_its_addresses_to_the_pod_that_asked_until_it_expires() {
         }
 
         // Only the address with a connection is kept once all have expired, and that survives a change of policy.
-        maps.collect_garbage(&bench.node.maps, now + 700).unwrap();
+        assert!(maps.collect_garbage(&bench.node.maps, now + 700).unwrap());
         assert_eq!(
             maps.records().unwrap(),
             [Record { is_in_use: true, ..record(good, "a.example.com", now + 600) }]
@@ -208,5 +208,6 @@ fn a_name_opens_its_addresses_to_the_pod_that_asked_until_it_expires() {
         bench.flush_conntrack();
         maps.collect_garbage(&bench.node.maps, now + 700).unwrap();
         assert!(maps.records().unwrap().is_empty() && !passes(bench, POD, &open));
+        assert!(!maps.collect_garbage(&bench.node.maps, now + 700).unwrap(), "nothing is left to look at");
     });
 }
