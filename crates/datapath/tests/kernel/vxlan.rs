@@ -227,6 +227,22 @@ mod firewalls {
         with_rule("input", "drop", &|| await_silence(&talk.server, &talk.client));
     }
 
+    /// With no keys for ESP, nothing at all may pass.
+    #[test]
+    fn nothing_passes_in_the_clear_where_an_ipsec_policy_wants_esp() {
+        let mut cluster = shared_cluster();
+        let talk = converse(&mut cluster, Family::V4, Udp, BETWEEN_PODS).unwrap();
+        for (direction, from, to) in [("out", &talk.client, &talk.server), ("in", &talk.server, &talk.client)]
+        {
+            await_bypass(&cluster, &talk, [true; 2]);
+            let (host, tunnel) =
+                (cluster.namespace_of(HOST), "src 0.0.0.0/0 dst 0.0.0.0/0 proto udp dport 8472");
+            host.run(&format!("ip xfrm policy add {tunnel} dir {direction} tmpl proto esp mode transport"));
+            await_silence(from, to);
+            host.run("ip xfrm policy flush");
+        }
+    }
+
     #[test]
     fn a_congestion_mark_on_the_outer_header_reaches_the_pod() {
         let mut cluster = shared_cluster();
