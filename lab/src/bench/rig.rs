@@ -59,8 +59,7 @@ impl Rig {
     /// Stops it, and removes all that it has put in the kernel.
     pub fn wipe(&self, node: &Node) -> Result<()> {
         if self.stack == Stack::Bootlace {
-            // Its Services can answer before its kubelet has said that it runs.
-            wait_for("the agent", || node.agent())?.delete()?;
+            delete_agent(node)?;
             return node.bootlace()?.arg("cleanup").read().map(drop);
         }
         node.stop("kube-proxy")?;
@@ -71,7 +70,7 @@ impl Rig {
     pub fn start_the_rest(&self) -> Result<()> {
         if self.stack == Stack::Bootlace {
             // The DaemonSet makes its own.
-            self.subject().agent()?.delete()?;
+            delete_agent(&self.subject())?;
         } else {
             self.start(&self.lab.node(1))?;
         }
@@ -150,6 +149,11 @@ impl Rig {
         self.api.apply(&slice)?;
         self.lab.apply_service(&service)
     }
+}
+
+/// Its Services can answer before its kubelet has said that it runs.
+fn delete_agent(node: &Node) -> Result<()> {
+    wait_for("the agent", || node.agent())?.delete()
 }
 
 pub(super) fn native_routing() -> Value {
