@@ -98,22 +98,16 @@ impl Watched {
     }
 
     fn advance(&mut self, now: Duration, mut send: impl FnMut(Probe)) -> Duration {
-        let interval = match self.reach() {
-            Reach::Reached => SLOW,
-            Reach::Silent if self.pod_path.iter().all(|series| series.misses >= LONG_SILENCE) => {
-                WHILE_LONG_SILENT
-            }
-            _ => FAST,
-        };
+        let reach = self.reach();
+        let is_long_silent =
+            reach == Reach::Silent && self.pod_path.iter().all(|series| series.misses >= LONG_SILENCE);
+        let retry = if is_long_silent { WHILE_LONG_SILENT } else { FAST };
+        let interval = if reach == Reach::Reached { SLOW } else { retry };
         let pod_path = self.pod_path.iter_mut().chain(&mut self.full_size);
         let due = pod_path.map(|series| series.advance(interval, now, &mut send)).min().unwrap_or(NEVER);
         match &mut self.underlay {
             Some(series) if self.pod_path.iter().any(|series| series.misses > 0) => {
-                return due.min(series.advance(
-                    if interval == SLOW { FAST } else { interval },
-                    now,
-                    &mut send,
-                ));
+                return due.min(series.advance(retry, now, &mut send));
             }
             Some(series) => *series = Series::new(series.probe),
             None => {}
