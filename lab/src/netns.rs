@@ -11,12 +11,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{panic, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bootlace_lab_helper::sockets;
+use ipnet::IpNet;
 use nix::sched::{CloneFlags, setns};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::Run;
+use crate::{Run, wait_for};
 
 /// The kernel's default.
 const EPHEMERAL_PORTS: Range<u16> = 32_768..61_000;
@@ -90,6 +91,17 @@ impl Netns {
     /// Runs `ip` with these arguments, split at spaces.
     pub fn ip(&self, args: &str) -> Result<String> {
         self.command("ip").args(args.split_whitespace()).read()
+    }
+
+    /// Returns once the address can be used. The kernel finishes adding an IPv6 address in the background.
+    pub fn add_address(&self, address: impl Into<IpNet>, device: &str) -> Result<()> {
+        let address = address.into();
+        self.ip(&format!("address replace {address} dev {device} nodad"))?;
+        wait_for(&format!("the local route of {address}"), || {
+            let route = self.ip(&format!("route show table all type local {}", address.addr()))?;
+            ensure!(!route.is_empty(), "there is none");
+            Ok(())
+        })
     }
 
     pub fn nft(&self, script: &str) -> Result<String> {

@@ -175,7 +175,7 @@ impl Wire<'_> {
         for &family in self.lab.spec.families.all() {
             let (v4_length, v6_length) = if alone { (32, 128) } else { (24, 64) };
             net.ip(&format!(
-                "address add {} dev {device}",
+                "address add {} dev {device} nodad",
                 family.network(address(family), v4_length, v6_length)
             ))?;
         }

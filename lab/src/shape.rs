@@ -40,7 +40,7 @@ pub(crate) fn script(spec: &Spec, host: u8, gateway: u8) -> String {
                  ip route add default table {table} {own} nexthop via {gateway} dev {card} onlink nexthop via {gateway} dev eth1 onlink"
             )
         } else {
-            format!("ip address add {subnet} dev {card}; {ip} route add default via {gateway} table {table}")
+            format!("ip address add {subnet} dev {card} nodad; {ip} route add default via {gateway} table {table}")
         });
         if has(Shape::PolicyRouting) {
             lines.push(format!("{ip} rule add priority 40000 lookup 100"));

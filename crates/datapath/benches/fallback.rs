@@ -7,6 +7,8 @@
 mod addresses;
 #[path = "../tests/kernel/fixture/namespace.rs"]
 mod namespace;
+#[path = "../tests/kernel/fixture/wait.rs"]
+mod wait;
 #[path = "../tests/kernel/fixture/wireguard.rs"]
 mod wireguard;
 

@@ -73,7 +73,7 @@ fn a_node_that_turns_up_inside_a_cidr_in_use_keeps_its_address(lab: &Lab, pods: 
 
 /// Gives the internet host another address, and registers it as a Node with that address.
 fn register_behind_the_gateway(lab: &Lab, address: std::net::IpAddr) -> Result<()> {
-    lab.internet().net()?.ip(&format!("address add {address} dev eth0"))?;
+    lab.internet().net()?.add_address(address, "eth0")?;
     lab.switch().net()?.ip(&format!("route add {address} via {}", lab.internet().ip()))?;
     let status = json!({"addresses": [{"type": "InternalIP", "address": address}]});
     let node =

@@ -21,10 +21,11 @@ use socket2::{Domain, Socket, Type};
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, TIMEOUT, dial, listen};
+use crate::fixture::conversation::{Conversation, dial, listen};
 use crate::fixture::namespace::Namespace;
 use crate::fixture::node::{Node, settings};
 use crate::fixture::packet::Packet;
+use crate::fixture::wait::TIMEOUT;
 use crate::fixture::wireguard::{Machine, key, once_released};
 use crate::origins::assert_a_nodes_address_admits_its_sockets_alone;
 use crate::paths::{assert_answered, probes};
@@ -293,9 +294,8 @@ fn cleartext_with_a_pod_source_is_dropped() {
     let outsider = cluster.namespace_of(OUTSIDER);
     let claimed = [FAR_POD, gateway_ip(2), NEIGHBOUR, UNKNOWN_POD, FAR_HOST];
     for family in Family::BOTH {
-        let addresses =
-            claimed.map(|address| format!("address add {} dev lo\n", family.ip(address))).concat();
-        outsider.batch("ip", &format!("{addresses}route add {} via {}", family.ip(POD), family.ip(HOST)));
+        claimed.iter().for_each(|address| outsider.add_address(family.ip(*address), "lo"));
+        outsider.batch("ip", &format!("route add {} via {}", family.ip(POD), family.ip(HOST)));
     }
     let _receivers =
         Family::BOTH.map(|family| listen(cluster.namespace_of(POD), Udp, family.socket(at(POD, 9))).unwrap());

@@ -11,9 +11,10 @@ use socket2::Socket;
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, TIMEOUT, dial, dial_with, listen};
+use crate::fixture::conversation::{Conversation, dial, dial_with, listen};
 use crate::fixture::namespace::Namespace;
 use crate::fixture::node::{backed_by, frontend_key};
+use crate::fixture::wait::TIMEOUT;
 use crate::traffic::Access::{Direct, NodePort};
 use crate::traffic::{converse, fresh_ports};
 
@@ -79,9 +80,7 @@ fn a_socket_on_the_host_serves_a_cluster_ip_for_as_long_as_it_is_bound_to_it() {
         let (port, target_port) = fresh_ports();
         let (service, backend) = (at(CLUSTER_IP, port), at(FAR_POD, target_port));
         let frontend = Frontend { is_held_by_host: true, ..backed_by(family, &[backend]) };
-        cluster
-            .namespace_of(HOST)
-            .batch("ip", &format!("address replace {} dev lo nodad", family.ip(CLUSTER_IP)));
+        cluster.namespace_of(HOST).add_address(family.ip(CLUSTER_IP), "lo");
         cluster.nodes[0].configure();
         cluster.nodes[0].serve(frontend_key(family, protocol, service), &frontend);
 
@@ -170,8 +169,8 @@ fn replies_return_by_the_card_that_their_requests_came_in_on() {
     host.enter(|| sysctl::write("net/ipv4/conf/eth1/rp_filter", "2")).unwrap();
     router.connect(gateway, Some(own));
     for family in Family::BOTH {
-        host.batch("ip", &format!("address add {} dev eth1", family.subnet(own)));
-        router.batch("ip", &format!("address add {} dev lo", family.ip(client)));
+        host.add_address(family.subnet(own), "eth1");
+        router.add_address(family.ip(client), "lo");
     }
     let programs = cluster.nodes[0].reload();
     let _hooks = cluster.nodes[0].attach(programs);

@@ -42,10 +42,8 @@ fn send(home: &Namespace, family: Family, source: Ipv4Addr, target: (Ipv4Addr, u
 fn add_container(cluster: &Cluster, address: Ipv4Addr, gateway: Ipv4Addr) -> Namespace {
     let (host, container) = (cluster.namespace_of(HOST), Namespace::new());
     host.batch("ip", &format!("link add docker0 up type veth peer name uplink netns {}", container.path()));
-    Family::BOTH.iter().for_each(|family| {
-        _ = host.batch("ip", &format!("address add {} dev docker0", family.subnet(gateway)))
-    });
     container.connect(address, Some(gateway));
+    Family::BOTH.iter().for_each(|family| host.add_address(family.subnet(gateway), "docker0"));
     container
 }
 
@@ -108,7 +106,7 @@ fn a_macvlan_container_cannot_impersonate_the_host() {
             listen(cluster.namespace_of(FAR_POD), Udp, family.socket(at(FAR_POD, target))).unwrap(),
         );
         // It even takes the node's address, and a port on which the host has a socket.
-        container.batch("ip", &format!("address add {} dev lo", family.ip(FAR_HOST)));
+        container.add_address(family.ip(FAR_HOST), "lo");
         let before = drops(&cluster.nodes[1], "policy_ingress");
         let _own = send(&container, family, ITS_OWN, (CLUSTER_IP, port));
         let forger = container.enter(|| UdpSocket::bind(family.socket(at(FAR_HOST, port)))).unwrap();

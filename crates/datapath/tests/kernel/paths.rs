@@ -1,7 +1,6 @@
 //! `routingMode: auto`: the probes, and connections that keep to one path while each node chooses its own.
 
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bootlace_datapath::prober::Prober;
 use bootlace_model::net::Family;
@@ -12,7 +11,8 @@ use bootlace_model::settings::RoutingMode::Auto;
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, TIMEOUT};
+use crate::fixture::conversation::Conversation;
+use crate::fixture::wait::eventually;
 use crate::fixture::wiretap::Wiretap;
 use crate::traffic::Access::{ClusterIp, Direct, NodePort};
 use crate::traffic::{self, assert_it_carries_everything, converse};
@@ -89,17 +89,14 @@ fn everything_is_carried_while_only_one_node_is_native() {
 
 #[track_caller]
 pub fn assert_answered(cluster: &Cluster, probe: Probe) {
-    let (node, began) = (&cluster.nodes[0], Instant::now());
+    let node = &cluster.nodes[0];
     let mut prober = node.namespace.enter(Prober::open).unwrap();
     prober.send(&node.maps, probe, (), Duration::ZERO);
-    while prober.take_outcomes(&node.maps, Duration::ZERO) != [((), Outcome::Answered)] {
-        assert!(
-            began.elapsed() < TIMEOUT,
-            "{probe:?} is lost: {:?}",
-            cluster.nodes.iter().map(|node| node.maps.drop_counts()).collect::<Vec<_>>()
-        );
-        thread::sleep(Duration::from_millis(1));
-    }
+    assert!(
+        eventually(|| prober.take_outcomes(&node.maps, Duration::ZERO) == [((), Outcome::Answered)]),
+        "{probe:?} is lost: {:?}",
+        cluster.nodes.iter().map(|node| node.maps.drop_counts()).collect::<Vec<_>>()
+    );
 }
 
 pub fn probes(family: Family, path: ProbePath) -> [Probe; 3] {

@@ -16,8 +16,9 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, TIMEOUT, dial, listen};
+use crate::fixture::conversation::{Conversation, dial, listen};
 use crate::fixture::namespace::Namespace;
+use crate::fixture::wait::TIMEOUT;
 
 const ON_LINK: std::net::Ipv4Addr = node(100);
 

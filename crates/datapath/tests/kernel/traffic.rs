@@ -4,7 +4,6 @@ use std::io::{self, ErrorKind, Read};
 use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bootlace_datapath::layout::GATEWAY_MAC;
@@ -14,9 +13,10 @@ use bootlace_model::settings::RoutingMode::{Native, Tunnel};
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, TIMEOUT, dial, dial_from, listen};
+use crate::fixture::conversation::{Conversation, dial, dial_from, listen};
 use crate::fixture::node::Node;
 use crate::fixture::packet::Packet;
+use crate::fixture::wait::eventually;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
@@ -179,11 +179,8 @@ pub fn drops(node: &Node, reason: &str) -> u64 {
 
 #[track_caller]
 pub fn await_drop(node: &Node, reason: &str, count: u64) {
-    let began = Instant::now();
-    while drops(node, reason) < count {
-        assert!(began.elapsed() < TIMEOUT, "{reason} is not {count} in {:?}", node.maps.drop_counts());
-        thread::sleep(Duration::from_millis(10));
-    }
+    let is_counted = eventually(|| drops(node, reason) >= count);
+    assert!(is_counted, "{reason} is not {count} in {:?}", node.maps.drop_counts());
 }
 
 #[test]

@@ -16,10 +16,11 @@ use socket2::Socket;
 
 use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
-use crate::fixture::conversation::{Conversation, TIMEOUT, dial, listen};
+use crate::fixture::conversation::{Conversation, dial, listen};
 use crate::fixture::namespace::Namespace;
 use crate::fixture::node::Node;
 use crate::fixture::packet::Packet;
+use crate::fixture::wait::TIMEOUT;
 use crate::fixture::wiretap::Wiretap;
 use crate::guest::is_emulated;
 use crate::traffic::Access::{ClusterIp, Direct, NodePort};

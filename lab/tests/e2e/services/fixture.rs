@@ -213,7 +213,7 @@ impl<'a> Site<'a> {
     /// Gives the host beyond the gateway one more address, at which it answers as `internet`.
     pub fn fresh_internet_ip(&self) -> Result<IpAddr> {
         let address = self.family.internet(self.fresh_number());
-        self.lab.internet().net()?.ip(&format!("address add {address} dev eth0"))?;
+        self.lab.internet().net()?.add_address(address, "eth0")?;
         Ok(address)
     }
 

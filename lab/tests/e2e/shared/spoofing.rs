@@ -27,7 +27,7 @@ fn a_borrowed_source_address_is_dropped() -> Result<()> {
             ];
             let borrowed = [victim.ip_in(family)?, lab.node(3).ip_in(family), family.internet(99)];
             for source in borrowed {
-                liar.net()?.ip(&format!("address add {source} dev lo"))?;
+                liar.net()?.add_address(source, "lo")?;
             }
             for (net, address) in receivers {
                 let inbox = bind(&net, address)?;
