@@ -19,8 +19,8 @@ const REQUIRED: [&str; 5] = [
 ];
 const WITHOUT_TCX: &str = "guest::clsact_filters_are_attached_replaced_and_removed";
 /// The tests that depend most on the kernel's version. Emulation is too slow for all of them on every change.
-const ESSENTIAL: &str = "guest:: object:: packets::services packets::policy packets::fragments packets::icmp vxlan:: \
-                         growth::flows traffic::connections_outlive";
+const ESSENTIAL: &str = "guest:: object:: packets::services packets::policy packets::fragments packets::icmp packets::snat \
+                         vxlan:: growth::flows traffic::connections_outlive";
 /// Only a guest that hangs meets this limit.
 const SECONDS: &str = "1500";
 

@@ -13,6 +13,24 @@ INLINE bool is_evaluated_by_packet(const struct packet *p) {
     return p->ct.ext_flags & CT_EXT_DNS_PROXY || (is_icmp(p->ipv6, p->tuple.protocol) && can_create_ct(p));
 }
 
+// Whether the current packet may use `p->ct`, if it came by DSR or that entry can lose its other half.
+__noinline int entry_is_usable(__u32 now) {
+    const struct packet *p = find_packet();
+    if (!p)
+        return false;
+    const struct ct_entry *ct = &p->ct;
+    // This node was the entry node once, and must not forward the packet again.
+    if (p->came_by_dsr)
+        return !hides_client(ct) && !uses_stack(ct);
+    // All of DSR's packets come here, so they are checked only now and then.
+    if (ct->ext_flags & CT_EXT_DSR && now - ct->last_seen < REFRESH_INTERVAL)
+        return true;
+    // The reply entry reserves the port. If that alone was evicted, another connection may have the port now.
+    const struct tuple key = reversed(&ct->translated);
+    const struct ct_entry *reverse = ct_lookup(&key);
+    return !reverse || is_reverse_of(reverse, &p->tuple);
+}
+
 // Copies the packet's entry to `p->ct` and refreshes it. Returns false if the packet must be evaluated as
 // new. Sets `denial` if policy now forbids the connection.
 INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const struct node *node,
@@ -21,7 +39,7 @@ INLINE bool match_connection(struct __sk_buff *skb, struct packet *p, const stru
     if (!ct)
         return false;
     p->ct = *ct;
-    if (unlikely(p->came_by_dsr || ct->ext_flags & CT_EXT_DSR) && !dsr_entry_is_usable(now))
+    if (unlikely(p->came_by_dsr || (ct->pool == POOL_OVERFLOW && hides_client(ct))) && !entry_is_usable(now))
         return false;
 
     const __u32 generation = node->generation;

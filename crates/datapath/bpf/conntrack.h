@@ -21,10 +21,6 @@ INLINE bool ct_expired(const struct ct_entry *ct, __u32 now) {
     return (__s32)(now - ct->last_seen) > (__s32)ct->timeout;
 }
 
-INLINE bool uses_stack(const struct ct_entry *ct) {
-    return ct->flags & (CT_VIA_STACK | CT_FROM_STACK);
-}
-
 // With DSR this node cannot tell a spoofed handshake from a real one. So the entry stays in the overflow map,
 // and if it is evicted, Maglev finds the backend again.
 INLINE bool has_quota(const struct ct_entry *ct) {
@@ -37,6 +33,13 @@ INLINE void fill_reverse_entry(struct ct_entry *reverse, const struct tuple *key
     reverse->translated = reversed(key);
     reverse->flags ^= CT_REPLY;
     reverse->state = CT_STATE_OPEN;
+}
+
+// Whether `ct` is the other direction of the entry at `key`.
+INLINE bool is_reverse_of(const struct ct_entry *ct, const struct tuple *key) {
+    const struct tuple *t = &ct->translated;
+    return same_address(&t->source, &key->destination) && same_address(&t->destination, &key->source) &&
+           t->source_port == key->destination_port && t->destination_port == key->source_port;
 }
 
 // The live entry that `p` belongs to, as a pointer into the map.
@@ -73,10 +76,17 @@ INLINE bool can_create_ct(const struct packet *p) {
 }
 
 // Never the tunnel's port: a peer's replies to it would be mistaken for tunnel packets.
-INLINE __be16 random_nat_port(const struct node *node) {
-    const __be16 port =
-        bpf_htons(FIRST_NAT_PORT + bpf_get_prandom_u32() % (FIRST_KERNEL_NAT_PORT - FIRST_NAT_PORT));
+INLINE __be16 nat_port(const struct node *node, __u32 number) {
+    const __be16 port = bpf_htons(FIRST_NAT_PORT + number % (FIRST_KERNEL_NAT_PORT - FIRST_NAT_PORT));
     return port == node->tunnel_port ? port ^ bpf_htons(1) : port;
+}
+
+INLINE __be16 random_nat_port(const struct node *node) {
+    return nat_port(node, bpf_get_prandom_u32());
+}
+
+INLINE bool is_nat_port(__be16 port) {
+    return bpf_ntohs(port) >= FIRST_NAT_PORT && bpf_ntohs(port) < FIRST_KERNEL_NAT_PORT;
 }
 
 // Inserts the reply entry. Fails if another live connection has that tuple.
@@ -91,7 +101,7 @@ __noinline int ct_try_insert_reply(void) {
         return true;
     const struct ct_entry *existing = ct_lookup(&key);
     if (existing) {
-        if (!ct_expired(existing, reply.last_seen) && !same_tuple(&existing->translated, &reply.translated))
+        if (!ct_expired(existing, reply.last_seen) && !is_reverse_of(existing, &p->tuple))
             return false;
         charge(existing->account, existing->pool, -1);
     }

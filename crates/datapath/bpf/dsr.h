@@ -30,24 +30,6 @@ INLINE bool may_be_dsr_address(const struct address *address) {
     return !(address->words[3] & bpf_htonl(3));
 }
 
-// For a packet that has matched `p->ct`.
-__noinline int dsr_entry_is_usable(__u32 now) {
-    const struct packet *p = find_packet();
-    if (!p)
-        return false;
-    const struct ct_entry *ct = &p->ct;
-    // This node was the entry node once, and must not forward the packet again.
-    if (p->came_by_dsr)
-        return !(ct->ext_flags & CT_EXT_DSR) && !uses_stack(ct);
-    if (now - ct->last_seen < REFRESH_INTERVAL)
-        return true;
-    // The reply entry reserves the port. If that alone was evicted, another connection may have the port now.
-    const struct tuple key = reversed(&ct->translated);
-    const struct ct_entry *reverse = ct_lookup(&key);
-    return !reverse || (same_address(&reverse->translated.destination, &p->tuple.source) &&
-                        reverse->translated.destination_port == p->tuple.source_port);
-}
-
 // `p->ct` still has the time of the refresh before this packet's.
 INLINE bool notice_is_due(const struct packet *p, bool is_new, __u32 now) {
     return !is_icmp_error(p) && p->ip.fragment != LATER_FRAGMENT &&
@@ -71,7 +53,7 @@ __noinline int translate_for_dsr(struct __sk_buff *skb, __u32 is_new, __u32 now)
         return -1;
     if (!is_second_pass(skb) && notice_is_due(p, is_new, now))
         return turn_into_notice(skb);
-    return rewrite(skb) || (p->ip.ttl > MAX_FORWARDED_TTL && set_ttl(skb, p, MAX_FORWARDED_TTL));
+    return rewrite(skb) || encode_origin_in_ttl(skb, p);
 }
 
 // Follows `translate_for_dsr`.
@@ -81,10 +63,7 @@ __noinline int forward_by_dsr(struct __sk_buff *skb) {
     if (!p || !node)
         return TC_ACT_SHOT;
     struct next_hop *hop = find_next_hop(skb, p, node);
-    if (hop)
-        return redirect_to_next_hop(skb, p, hop);
-    set_mark(skb, MARK_SEEN);
-    return inject_into_host(skb, p, node);
+    return hop ? redirect_to_next_hop(skb, p, hop) : route_by_stack(skb, p, node);
 }
 
 // Notices share the overflow map with conntrack entries, under keys that no packet has.

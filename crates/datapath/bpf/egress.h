@@ -59,15 +59,20 @@ INLINE bool replies_need_ct(const struct packet *p, const struct node *node, enu
            find_service(&service, &p->tuple.source, p->tuple.source_port, IPPROTO_UDP, SCOPE_OUTSIDE, false);
 }
 
-// Whether `p` goes from the gateway IP to a peer that may switch between the tunnel and the native path.
-INLINE bool path_needs_ct(const struct packet *p, const struct node *node) {
-    return node->paths_vary && is_own_gateway(node, &p->tuple.source) && !may_be_probe(p) &&
-           is_peers_pod(&p->tuple.destination);
+INLINE bool is_probe_to_peer(const struct packet *p) {
+    return may_be_probe(p) && is_peer_gateway(&p->tuple.destination);
+}
+
+// Between the gateway IP and a peer's pod, an entry keeps a connection on one path. It also reserves a port
+// that the programs' NAT might take, on a host whose `ip_local_port_range` reaches that low.
+INLINE bool gateway_needs_ct(const struct packet *p, const struct node *node) {
+    const bool takes_nat_port = may_start_connection(p) && is_nat_port(p->tuple.source_port);
+    return (node->paths_vary || takes_nat_port) && is_own_gateway(node, &p->tuple.source) &&
+           !is_probe_to_peer(p) && is_peers_pod(&p->tuple.destination);
 }
 
 INLINE bool host_policy_needs_ct(const struct __sk_buff *skb, const struct packet *p) {
-    return skb->ifindex != LOOPBACK_IFINDEX && is_from_isolated_host() &&
-           !(may_be_probe(p) && is_peer_gateway(&p->tuple.destination));
+    return skb->ifindex != LOOPBACK_IFINDEX && is_from_isolated_host() && !is_probe_to_peer(p);
 }
 
 // Checks that a Service packet that seems to come from a host socket really does, and clears its host flags
@@ -110,7 +115,7 @@ INLINE enum drop_reason evaluate_egress(struct __sk_buff *skb, struct packet *p,
         // Only this node knows which Service address the socket connected to.
         if (report_flows && is_syn(p) && socket_lb_frontend(skb, p))
             report_start(skb, p);
-        if (!path_needs_ct(p, node))
+        if (!gateway_needs_ct(p, node))
             return DROP_NONE;
         ct->ext_flags |= CT_EXT_PATH_ONLY;
     }
@@ -159,6 +164,11 @@ __noinline int egress_to_peer(struct __sk_buff *skb, __u32 hook, __u32 now) {
     return set_gateway_mac(skb, p) ? drop(skb, DROP_REWRITE_FAILED) : bpf_redirect(node->tunnel_ifindex, 0);
 }
 
+// The stack's ICMP error about a packet that it got from `route_by_stack`, such as an oversized one.
+INLINE bool is_error_about_hidden_client(const struct packet *p) {
+    return is_icmp_error(p) && hides_client(&p->ct);
+}
+
 // Updates `p->tuple` to the translated tuple.
 INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct node *node,
                          enum egress_hook hook) {
@@ -170,7 +180,7 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
     // A request that matches a connection which bypasses the stack cannot belong to it, or it would carry
     // MARK_SEEN. It only shares the tuple, so it is evaluated as new.
     if (!match_connection(skb, p, node, SCOPE_INSIDE, now, &reason) ||
-        !(ct->flags & CT_REPLY || uses_stack(ct))) {
+        !(ct->flags & CT_REPLY || uses_stack(ct) || is_error_about_hidden_client(p))) {
         p->ct = ct_default_entry(p, node, now);
         reason = evaluate_egress(skb, p, node, hook);
     }
@@ -178,6 +188,9 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
         return drop_or_reject(skb, reason) == PASS ? inject_into_host(skb, p, node) : TC_ACT_SHOT;
     if (hook == TO_POD)
         report_pod_packet(skb, p, true);
+    // It was routed by the address that we had put in.
+    if (unlikely(is_error_about_hidden_client(p)))
+        return rewrite(skb) ? drop(skb, DROP_REWRITE_FAILED) : route_by_stack(skb, p, node);
 
     const bool reply = ct->flags & CT_REPLY;
     const bool rewrites = ct->flags & CT_NAT && (reply || ct->flags & CT_FROM_STACK);
@@ -188,11 +201,6 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
     }
     if (hook == TO_POD && reply && ct->ext_flags & CT_EXT_DNS_PROXY)
         return send_to_dns_proxy(skb);
-    // An ICMP error about an oversized request. The stack routed it by the DSR address.
-    if (unlikely(reply && ct->ext_flags & CT_EXT_DSR)) {
-        set_mark(skb, MARK_SEEN);
-        return inject_into_host(skb, p, node);
-    }
     if (hook != TO_POD && (is_own_gateway(node, &p->tuple.source) || is_local_pod(node, &p->sender))) {
         const int verdict = egress_to_peer(skb, hook, now);
         if (verdict != PASS)
@@ -208,6 +216,5 @@ INLINE int handle_egress(struct __sk_buff *skb, struct packet *p, const struct n
         allow_fragmentation(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
     // The packet has a new destination, so the stack must route it again.
-    set_mark(skb, MARK_SEEN);
-    return inject_into_host(skb, p, node);
+    return route_by_stack(skb, p, node);
 }

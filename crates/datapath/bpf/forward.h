@@ -60,6 +60,12 @@ INLINE int inject_into_host(struct __sk_buff *skb, const struct packet *p, const
     return bpf_redirect(node->host_ifindex, BPF_F_INGRESS);
 }
 
+// Likewise for a packet that is fully translated, and only needs routing.
+INLINE int route_by_stack(struct __sk_buff *skb, const struct packet *p, const struct node *node) {
+    set_mark(skb, MARK_SEEN);
+    return inject_into_host(skb, p, node);
+}
+
 // Sends a copy of the packet to the back of its device's receive queue.
 INLINE long requeue(struct __sk_buff *skb) {
     return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);

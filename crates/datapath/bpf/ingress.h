@@ -14,6 +14,7 @@
 #include "origin.h"
 #include "peers.h"
 #include "probe.h"
+#include "snat.h"
 
 enum ingress_hook {
     FROM_POD,
@@ -34,14 +35,16 @@ INLINE bool masquerades(const struct packet *p, const struct node *node, const s
 
 // Decides whether a new connection goes through the host's stack, and which SNAT it needs there. Returns
 // whether it needs a conntrack entry.
-INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingress_hook hook) {
+INLINE bool plan_forwarding(struct __sk_buff *skb, struct packet *p, const struct node *node,
+                            enum ingress_hook hook) {
     struct ct_entry *ct = &p->ct;
     const struct address *destination = &ct->translated.destination;
     const bool service = ct->flags & CT_SERVICE;
 
     if (is_local_pod(node, destination)) {
         // Outside clients that address a pod directly must pass the host's firewall.
-        if (is_from_uplink(p, hook) && !service && !is_peers_pod(&p->sender))
+        const bool needs_stack = !service || (node->has_narrow_route && !p->came_by_dsr);
+        if (is_from_uplink(p, hook) && needs_stack && !is_peers_pod(&p->sender))
             ct->flags |= CT_VIA_STACK;
         return true;
     }
@@ -57,12 +60,17 @@ INLINE bool plan_forwarding(struct packet *p, const struct node *node, enum ingr
 
     const struct range *range = find_range(destination);
     const enum range_kind kind = range ? range->kind : RANGE_OUTSIDE;
-    if (is_from_uplink(p, hook) && p->wants_dsr && kind == RANGE_PEER_PODS &&
-        kind_of(&p->sender) == RANGE_OUTSIDE) {
-        ct->translated.source = dsr_address(node, destination);
-        // A stateful firewall on the native path would drop a connection without replies.
-        ct->ext_flags |= CT_EXT_DSR | CT_EXT_TUNNELLED;
-        return true;
+    if (is_from_uplink(p, hook) && kind == RANGE_PEER_PODS && kind_of(&p->sender) == RANGE_OUTSIDE) {
+        if (p->wants_dsr) {
+            ct->translated.source = dsr_address(node, destination);
+            // A stateful firewall on the native path would drop a connection without replies.
+            ct->ext_flags |= CT_EXT_DSR | CT_EXT_TUNNELLED;
+            return true;
+        }
+        if (may_snat_in_programs(p, node) && claim_gateway_port(skb)) {
+            ct->mark = MARK_SNAT_TO_GATEWAY;
+            return true;
+        }
     }
 
     ct->flags |= CT_VIA_STACK;
@@ -167,7 +175,7 @@ INLINE enum drop_reason evaluate_ingress(struct __sk_buff *skb, struct packet *p
     // The uplink's hook would also drop it, but only after creating an entry with the wrong path.
     if (encrypts && kind_of(&ct->translated.destination) == RANGE_KEYLESS)
         return DROP_NO_KEY;
-    if (!plan_forwarding(p, node, hook) && !reply_tuple_is_taken(p, ct->last_seen))
+    if (!plan_forwarding(skb, p, node, hook) && !reply_tuple_is_taken(p, ct->last_seen))
         return DROP_NONE;
     // The opposite of `reply_tuple_is_taken`.
     const bool is_for_host_backend = ct->flags & CT_SERVICE && uses_stack(ct) && !ct->mark;
@@ -263,9 +271,11 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
         return send_to_dns_proxy(skb);
     if (unlikely(is_from_uplink(p, hook) && uses_last_hop && !reply && !p->came_by_dsr))
         remember_last_hop(skb);
-    if (!hop && reply && !(ct->flags & CT_FROM_STACK))
+    if (!hop && reply && !(ct->flags & CT_FROM_STACK) && !has_snat_in_programs(ct))
         return pass_to_stack(skb, p, node, hook);
     if (rewrites && rewrite_in_place(skb, p))
+        return drop(skb, DROP_REWRITE_FAILED);
+    if (hook != FROM_POD && ct->mark == MARK_SNAT_TO_GATEWAY && !reply && encode_origin_in_ttl(skb, p))
         return drop(skb, DROP_REWRITE_FAILED);
     if (unlikely(hook == FROM_POD && uses_last_hop && reply && hop)) {
         const int verdict = return_by_last_hop(skb);
@@ -276,6 +286,8 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
         return send_to_dns_proxy(skb);
     if (hop)
         return redirect_to_next_hop(skb, p, hop);
+    if (unlikely(has_snat_in_programs(ct)))
+        return route_by_stack(skb, p, node);
     // A reply whose source is a Service address would fail rp_filter on this device.
     if (reply)
         return ct->flags & CT_SERVICE ? inject_into_host(skb, p, node) : pass_to_stack(skb, p, node, hook);
@@ -283,8 +295,6 @@ INLINE int handle_ingress(struct __sk_buff *skb, struct packet *p, const struct 
     // Netfilter may still DNAT a packet that we did not translate, so the egress hook must track that one
     // again.
     set_mark(skb, ct->mark | (rewrites || !uses_stack(ct) ? MARK_SEEN : 0));
-    if (ct->mark == MARK_SNAT_TO_GATEWAY && encode_origin_in_ttl(skb, p))
-        return drop(skb, DROP_REWRITE_FAILED);
     // With br_netfilter, the packet has passed PREROUTING under its old addresses, and would not again.
     return rewrites && p->from_bridge ? inject_into_host(skb, p, node) : pass_to_stack(skb, p, node, hook);
 }

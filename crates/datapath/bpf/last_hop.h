@@ -19,7 +19,7 @@ __noinline int replies_would_stray(struct __sk_buff *skb) {
         return false;
     const struct tuple reply = reversed(&p->ct.translated);
     struct next_hop hop;
-    return fib_lookup(skb, &reply, false, &hop) && hop.ifindex != skb->ifindex;
+    return fib_lookup(skb, NULL, &reply, &hop) && hop.ifindex != skb->ifindex;
 }
 
 // For each request, so that the entry follows a gateway that changes its MAC address.

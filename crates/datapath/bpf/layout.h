@@ -67,6 +67,11 @@ struct node {
     __u8 serves_dsr;
     // Some route of the host's has several next hops.
     __u8 has_multipath;
+    // Some route of the host's has an MTU below the pods'. Only the stack heeds that.
+    __u8 has_narrow_route;
+    // No firewall of the host's looks at forwarded packets.
+    __u8 has_no_forward_rules;
+    __u8 pad[6];
     // Keys the SYN cookies of health_check.h.
     __u32 secret;
 };
@@ -273,7 +278,7 @@ struct tuple {
 #define CT_EXT_MIDSTREAM 0x04
 // The handshake is complete, so the source is not spoofed.
 #define CT_EXT_ESTABLISHED 0x08
-// Tracked only to keep the connection on one path. It produces no events.
+// Tracked only to keep the connection on one path, or to reserve its port. It produces no events.
 #define CT_EXT_PATH_ONLY 0x10
 // Replies leave by the hop that the requests came from. See last_hop.h.
 #define CT_EXT_LAST_HOP 0x20
@@ -328,6 +333,7 @@ struct ct_entry {
     __u32 last_seen;
     __u32 timeout;
     __u32 generation;
+    // The SNAT that the connection needs. The kernel does it, unless the connection bypasses the stack.
     __u16 mark;
     __u8 flags;
     __u8 state;

@@ -39,12 +39,16 @@ INLINE __u32 next_hop_slot(const struct tuple *t) {
     return (source * GOLDEN_RATIO + destination) * GOLDEN_RATIO >> (32 - CACHE_SLOT_BITS);
 }
 
-// Uses the host's FIB, so that its policy rules and later changes apply.
-INLINE bool fib_lookup(struct __sk_buff *skb, const struct tuple *t, bool by_ports, struct next_hop *hop) {
+// Uses the host's FIB, so that its policy rules and later changes apply. Without `p`, the result holds for
+// all packets between the two addresses.
+INLINE bool fib_lookup(struct __sk_buff *skb, const struct packet *p, const struct tuple *t,
+                       struct next_hop *hop) {
     struct bpf_fib_lookup route = {
         .ifindex = skb->ifindex,
     };
-    if (by_ports) {
+    if (p) {
+        // By itself, the kernel takes any GSO packet to fit the MTU.
+        route.tot_len = skb->gso_size && p->data_offset ? frame_size(skb, p) - p->ip.offset : 0;
         route.l4_protocol = t->protocol;
         route.sport = t->source_port;
         route.dport = t->destination_port;
@@ -106,7 +110,7 @@ INLINE bool resolve_next_hop(struct __sk_buff *skb, const struct packet *p, cons
     // The FIB lookup fails for a packet over the MTU, which could split a datagram's fragments over two
     // paths.
     const bool between_pods = range && range->kind == RANGE_PEER_PODS;
-    hop->kind = unfragmented && fib_lookup(skb, t, !between_pods, hop) ? HOP_DEVICE : HOP_STACK;
+    hop->kind = unfragmented && fib_lookup(skb, between_pods ? NULL : p, t, hop) ? HOP_DEVICE : HOP_STACK;
     return between_pods;
 }
 

@@ -94,6 +94,25 @@ INLINE bool is_echo_request(const struct packet *p) {
     return p->icmp_type == (p->ipv6 ? ICMPV6_ECHO_REQUEST : ICMP_ECHO_REQUEST);
 }
 
+// That of the longest segment, for a GSO packet.
+INLINE __u32 frame_size(const struct __sk_buff *skb, const struct packet *p) {
+    return skb->gso_size && p->data_offset ? p->data_offset + skb->gso_size : skb->len;
+}
+
+INLINE bool uses_stack(const struct ct_entry *ct) {
+    return ct->flags & (CT_VIA_STACK | CT_FROM_STACK);
+}
+
+// See snat.h.
+INLINE bool has_snat_in_programs(const struct ct_entry *ct) {
+    return ct->mark && !uses_stack(ct);
+}
+
+// Whether the programs replace the client's address with one of this node's pod CIDR.
+INLINE bool hides_client(const struct ct_entry *ct) {
+    return ct->ext_flags & CT_EXT_DSR || has_snat_in_programs(ct);
+}
+
 // The address that opened the packet's connection.
 INLINE const struct address *client_of(const struct packet *p) {
     return p->ct.flags & CT_REPLY ? &p->ct.translated.destination : &p->tuple.source;

@@ -71,9 +71,9 @@ INLINE long rewrite_icmp_error(struct __sk_buff *skb, const struct packet *p, co
         bpf_l4_csum_replace(skb, checksum, both_ports(&p->tuple), both_ports(to), 4))
         return -1;
 
-    // An error from an intermediate router keeps its source, except with DSR, whose paths carry no other.
+    // An error from an intermediate router keeps its source, unless it takes a path that carries no other.
     scratch = *to;
-    if (!same_address(&p->sender, &p->tuple.source) && !(p->ct.ext_flags & CT_EXT_DSR))
+    if (!same_address(&p->sender, &p->tuple.source) && !hides_client(&p->ct))
         scratch.source = p->sender;
     const __u32 size = sizeof(struct address);
     difference = bpf_csum_diff((__be32 *)&p->sender, size, (__be32 *)&scratch, 2 * size, 0);

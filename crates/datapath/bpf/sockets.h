@@ -35,20 +35,22 @@ INLINE const struct backend *socket_lb_frontend(struct __sk_buff *skb, const str
     return nat && is_destination(&nat->backend, p) ? &nat->frontend : NULL;
 }
 
-// Whether the current packet, once translated, belongs to a TCP connection of the host's. Those have no
-// conntrack entry.
-__noinline int host_has_connection(struct __sk_buff *skb) {
-    const struct packet *p = find_packet();
-    if (!p)
-        return false;
+// Whether `t` leads to a TCP connection of the host's. Those have no conntrack entry.
+INLINE bool is_host_connection(struct __sk_buff *skb, const struct tuple *t, bool ipv6) {
     struct bpf_sock_tuple key;
-    const __u32 size = socket_key(&p->ct.translated, p->ipv6, &key);
+    const __u32 size = socket_key(t, ipv6, &key);
     struct bpf_sock *socket = bpf_skc_lookup_tcp(skb, &key, size, BPF_F_CURRENT_NETNS, 0);
     if (!socket)
         return false;
     const bool is_connected = socket->state != BPF_TCP_LISTEN && socket->state != BPF_TCP_TIME_WAIT;
     bpf_sk_release(socket);
     return is_connected;
+}
+
+// The same for the current packet, once translated.
+__noinline int host_has_connection(struct __sk_buff *skb) {
+    const struct packet *p = find_packet();
+    return p && is_host_connection(skb, &p->ct.translated, p->ipv6);
 }
 
 enum binding {

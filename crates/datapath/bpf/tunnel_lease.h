@@ -64,11 +64,6 @@ INLINE __be16 tunnel_source_port(__u32 hash) {
     return bpf_htons(FIRST_TUNNEL_SOURCE_PORT + ((hash ^ hash << 16) * ports >> 32));
 }
 
-// That of the longest segment, for a GSO packet.
-INLINE __u32 frame_size(const struct __sk_buff *skb, const struct packet *p) {
-    return skb->gso_size && p->data_offset ? p->data_offset + skb->gso_size : skb->len;
-}
-
 // For a packet that is about to take the device.
 INLINE void await_tunnel_hop(const struct __sk_buff *skb, const struct packet *p, __be32 peer) {
     struct tunnel_sender *sender = lookup_singleton(&tunnel_sender);

@@ -95,6 +95,8 @@ fn routed_natively(bench: &mut Bench, comparison: &Comparison, from_outside: &Ge
         ] {
             comparison.record(bench, name, path, &USUAL)?;
         }
+        let (name, path) = ("NodePort to a pod on another, with a firewall", node_port(&to_far)?);
+        behind_a_firewall(&node, || comparison.record(bench, name, path, &USUAL))?;
     }
     if rig.stack == Stack::Bootlace && bench.wants(&[Figure::Policy]) {
         bench.attempt("policy", |bench| {
@@ -113,6 +115,14 @@ fn routed_natively(bench: &mut Bench, comparison: &Comparison, from_outside: &Ge
     // A `ptp` pod's veth has the address that Flannel's bridge needs.
     drop((from_pod, servers));
     pods.iter().try_for_each(Pod::delete)
+}
+
+/// Does `work` while the node has one rule for forwarded packets, which matches none.
+fn behind_a_firewall(node: &Node, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let net = node.net()?;
+    net.nft("table inet own { chain forward { type filter hook forward priority 0; tcp dport 1 drop; }; }")?;
+    let outcome = work();
+    net.nft("delete table inet own").and(outcome)
 }
 
 /// Does `work` while a policy lets the pods send and receive only the load, and only among themselves.

@@ -21,6 +21,7 @@ mod routes;
 mod run_dir;
 mod runner;
 mod services;
+mod shortcut;
 mod sysctls;
 mod tunnels;
 mod wireguard;
@@ -62,6 +63,7 @@ pub struct Kernel {
     services: services::Services,
     netfilter: netfilter::Netfilter,
     firewall: firewall::Firewall,
+    shortcut: shortcut::Shortcut,
     hooks: hooks::Hooks,
 }
 
@@ -79,6 +81,7 @@ impl Kernel {
             services: services::Services::open(&maps)?,
             netfilter: netfilter::Netfilter::open()?,
             firewall: firewall::Firewall::open()?,
+            shortcut: shortcut::Shortcut::open(&maps)?,
             hooks: hooks::Hooks::open(&maps, programs)?,
             maps,
         })
@@ -96,6 +99,7 @@ impl Kernel {
             Runner::new("devices", Datapath, devices::Devices),
             Runner::new("sysctls", Datapath, sysctls::Sysctls::resume()),
             Runner::new("node-maps", Datapath, node_maps::NodeMaps::new(maps)),
+            Runner::new("shortcut", Datapath, self.shortcut),
             Runner::new("endpoints", Datapath, endpoints::Endpoints::new(maps)),
             Runner::new("hooks", Datapath, self.hooks).after(&["node-maps", "endpoints"]),
             Runner::new("wireguard", Datapath, early.wireguard).after(&["hooks"]),

@@ -60,6 +60,7 @@ fn facts(Context { node, network, .. }: &Context) -> Option<NodeFacts> {
         tunnels: node.tunnels(),
         has_policy_routing: node.host.has_policy_routing(),
         has_multipath: node.host.has_multipath(),
+        has_narrow_route: node.host.has_route_narrower_than(*node.network.pod_mtu),
         serves_dsr: *node.services.uses_dsr,
         pod_mtu: *node.network.pod_mtu,
     })

@@ -25,6 +25,7 @@ pub struct NodeFacts {
     pub pod_mtu: u32,
     pub has_policy_routing: bool,
     pub has_multipath: bool,
+    pub has_narrow_route: bool,
     pub serves_dsr: bool,
 }
 
@@ -62,6 +63,9 @@ impl Maps {
             has_policy_routing: facts.has_policy_routing.into(),
             serves_dsr: facts.serves_dsr.into(),
             has_multipath: facts.has_multipath.into(),
+            has_narrow_route: facts.has_narrow_route.into(),
+            has_no_forward_rules: held.has_no_forward_rules,
+            pad: [0; _],
             secret: if held.secret == 0 { getrandom::u32().unwrap_or(0) | 1 } else { held.secret },
         };
         (wanted != held).then_some(wanted)
@@ -72,6 +76,16 @@ impl Maps {
         // The clock never repeats a value that a conntrack entry may hold, even if this map is new and the entry is not.
         let generation = (crate::uptime().as_micros() / 4) as u32;
         self.this_node.set(&0, &node { generation, ..self.this_node.get(&0).unwrap_or_default() })
+    }
+
+    /// Without any, new connections to a Service's pod on another node may bypass the stack. See bpf/snat.h.
+    pub fn set_has_forward_rules(&self, has_rules: bool) -> Result<(), WriteError> {
+        let held = self.this_node.get(&0).unwrap_or_default();
+        self.this_node.set(&0, &node { has_no_forward_rules: (!has_rules).into(), ..held })
+    }
+
+    pub fn has_forward_rules(&self) -> bool {
+        self.this_node.get(&0).is_none_or(|held| held.has_no_forward_rules == 0)
     }
 
     /// Also removes what the plan lacks.

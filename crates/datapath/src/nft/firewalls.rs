@@ -4,9 +4,9 @@ use std::io;
 
 use bootlace_model::firewall::Firewall;
 use bootlace_model::net::Family;
-use netlink_packet_netfilter::NetfilterProtoFamily::{self, IPv4, IPv6, Inet};
-use netlink_packet_netfilter::nftables::{ChainAttribute, ChainMessage, Hook};
+use netlink_packet_netfilter::NetfilterProtoFamily::{IPv4, IPv6, Inet};
 
+use super::base_chain::BaseChain;
 use super::forward::FIREWALLD;
 use super::iptables_legacy;
 use super::socket::Nftables;
@@ -28,7 +28,10 @@ impl Nftables {
         let has_ufw = self.chain(IPv4, "filter", "ufw-user-input")?.is_some();
         let mut found = Vec::from_iter(iptables_legacy::program(family).map(Firewall::Iptables));
         for (family, word) in [(own_family, word), (Inet, "inet")] {
-            for (table, name) in self.filter_chains(family, traffic)? {
+            let chains = self.chains(family)?.into_iter().filter_map(BaseChain::read);
+            for BaseChain { table, name, .. } in
+                chains.filter(|it| it.kind == "filter" && it.hook == traffic as i32)
+            {
                 let firewall = match (&*table, &*name) {
                     (table, _) if table.starts_with(FIREWALLD.table) => Firewall::Firewalld,
                     ("filter", "INPUT" | "FORWARD") if family != Inet && has_ufw => Firewall::Ufw,
@@ -45,30 +48,6 @@ impl Nftables {
         }
         Ok(found)
     }
-
-    /// Each with its table.
-    fn filter_chains(
-        &mut self,
-        family: NetfilterProtoFamily,
-        traffic: Traffic,
-    ) -> io::Result<Vec<(String, String)>> {
-        Ok(self.chains(family)?.into_iter().filter_map(|chain| place_if_it_filters(chain, traffic)).collect())
-    }
-}
-
-fn place_if_it_filters(chain: ChainMessage, traffic: Traffic) -> Option<(String, String)> {
-    let (mut table, mut name, mut is_hooked, mut is_filter) = Default::default();
-    let is_ours = |part: &Hook| matches!(part, Hook::Number(number) if u32::from(*number) == traffic as u32);
-    for attribute in chain.attributes {
-        match attribute {
-            ChainAttribute::Table(value) => table = value,
-            ChainAttribute::Name(value) => name = value,
-            ChainAttribute::Type(kind) => is_filter = kind == "filter",
-            ChainAttribute::Hook(parts) => is_hooked = parts.iter().any(is_ours),
-            _ => {}
-        }
-    }
-    (is_hooked && is_filter).then_some((table, name))
 }
 
 fn is_plain(name: &str) -> bool {

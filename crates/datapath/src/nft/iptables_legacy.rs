@@ -14,13 +14,20 @@ use crate::layout::MARK_MASQUERADE;
 /// The image's own `PATH` means nothing on the host.
 const PATH: &str = "/usr/sbin:/sbin:/usr/local/sbin:/usr/bin:/bin";
 
+/// One name a line. The list is missing until the kernel loads the module.
+fn tables(family: Family) -> String {
+    let list = if family == Family::V4 { "ip_tables_names" } else { "ip6_tables_names" };
+    fs::read_to_string(format!("/proc/thread-self/net/{list}")).unwrap_or_default()
+}
+
+pub fn is_in_use() -> bool {
+    Family::BOTH.into_iter().any(|family| !tables(family).is_empty())
+}
+
 /// `None` unless the kernel has such a filter table. Running the program would make one.
 pub(super) fn program(family: Family) -> Option<&'static str> {
-    let (list, program) = match family {
-        Family::V4 => ("/proc/thread-self/net/ip_tables_names", "iptables-legacy"),
-        Family::V6 => ("/proc/thread-self/net/ip6_tables_names", "ip6tables-legacy"),
-    };
-    fs::read_to_string(list).ok()?.lines().any(|table| table == "filter").then_some(program)
+    let program = if family == Family::V4 { "iptables-legacy" } else { "ip6tables-legacy" };
+    tables(family).lines().any(|table| table == "filter").then_some(program)
 }
 
 /// Returns whether it changed anything.

@@ -2,9 +2,11 @@
 //! in the packet mark; these rules do what the kernel does better: source NAT and refusals.
 
 mod balancer;
+mod base_chain;
 mod expr;
 mod firewalls;
 mod forward;
+mod forward_rules;
 mod held_rule;
 pub mod iptables_legacy;
 mod notifications;

@@ -12,6 +12,7 @@ use crate::fixture::addresses::*;
 use crate::fixture::cluster::{Cluster, Link};
 use crate::fixture::conversation::dial;
 use crate::fixture::namespace::Namespace;
+use crate::snat::{bypasses_the_stack, through_the_host};
 use crate::traffic::Access::{Direct, NodePort};
 use crate::traffic::{assert_every_path_works, converse};
 
@@ -112,4 +113,48 @@ fn a_firewall_that_cannot_be_opened_is_found_and_the_advice_opens_it() {
         host.run(forwarding_blocked(&found).fix.split('`').nth(1).unwrap());
         assert_forwards(&mut cluster, Family::V4);
     }
+}
+
+#[test]
+fn any_rule_for_forwarded_packets_closes_the_shortcut() {
+    let mut cluster = Cluster::new(Tunnel, Link::Ethernet, Family::V4);
+    let host = cluster.namespace_of(HOST).clone();
+    let chain = |family: &str, hook: &str, rest: &str| {
+        format!("nft 'table {family} own {{ chain it {{ type filter hook {hook} priority 0; {rest} }}; }}'")
+    };
+    for (script, has_a_say) in [
+        (chain("inet", "input", "tcp dport 1 drop;"), false),
+        (chain("ip", "output", "tcp dport 1 drop;"), false),
+        (chain("inet", "forward", ""), false),
+        (chain("inet", "forward", "counter;"), true),
+        (chain("ip6", "prerouting", "tcp dport 1 drop;"), true),
+        (chain("ip", "postrouting", "tcp dport 1 drop;"), true),
+        (chain("netdev", "ingress device uplink", "tcp dport 1 drop;"), true),
+        ("iptables-nft -t nat -A PREROUTING -p tcp --dport 1 -j REDIRECT".into(), true),
+        ("iptables-nft -t raw -A PREROUTING -s 203.0.113.1 -j DROP".into(), true),
+        ("iptables-nft -P FORWARD DROP".into(), true),
+    ] {
+        host.run(&format!("nft flush ruleset; {script}"));
+        cluster.nodes[0].configure();
+        host.enter(|| Nftables::open().unwrap().open_forward_chains().unwrap());
+        for family in Family::BOTH {
+            assert_eq!(bypasses_the_stack(&through_the_host(&mut cluster, family)), !has_a_say, "{script}");
+        }
+    }
+}
+
+#[test]
+fn a_new_firewall_stops_new_clients_and_leaves_connections_open() {
+    let mut cluster = Cluster::new(Native, Link::Ethernet, Family::V4);
+    let open = through_the_host(&mut cluster, Family::V4);
+    assert!(bypasses_the_stack(&open));
+    let host = cluster.namespace_of(HOST).clone();
+    host.run(&format!(
+        "iptables-nft -A FORWARD -s {OUTSIDER} -p tcp --syn -j REJECT --reject-with tcp-reset"
+    ));
+    cluster.nodes[0].configure();
+
+    let refused = converse(&mut cluster, Family::V4, Tcp, (OUTSIDER, NodePort(HOST), FAR_POD, gateway_ip(1)));
+    assert!(format!("{:#}", refused.err().unwrap()).contains("refused"));
+    open.exchange(50_000).unwrap();
 }

@@ -19,5 +19,6 @@ mod paths;
 mod reordering;
 mod responders;
 mod service_maps;
+mod snat;
 mod traffic;
 mod vxlan;

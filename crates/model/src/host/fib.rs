@@ -20,6 +20,7 @@ pub struct Fib {
     tables: BTreeMap<u32, JointPrefixMap<IpNet, Vec<Route>>>,
     next_hops: Multiset<NextHop>,
     pub(super) multipath_routes: usize,
+    pub(super) route_mtus: Multiset<u32>,
     /// By priority. A kernel without policy routing has none.
     pub rules: Vec<Rule>,
 }
@@ -127,6 +128,7 @@ impl Fib {
     fn insert(&mut self, route: Route) {
         route.next_hops.iter().for_each(|hop| self.next_hops.insert(*hop));
         self.multipath_routes += usize::from(route.next_hops.len() > 1);
+        route.mtu.iter().for_each(|mtu| self.route_mtus.insert(*mtu));
         let routes = self.tables.entry(route.table).or_default().entry(route.destination).or_default();
         routes.insert(routes.partition_point(|other| other.metric <= route.metric), route);
     }
@@ -134,6 +136,7 @@ impl Fib {
     fn take(&mut self, route: &Route) {
         route.next_hops.iter().for_each(|hop| self.next_hops.remove(hop));
         self.multipath_routes -= usize::from(route.next_hops.len() > 1);
+        route.mtu.iter().for_each(|mtu| self.route_mtus.remove(mtu));
         let table = self.tables.entry(route.table).or_default();
         let routes = table.entry(route.destination).or_default();
         routes.retain(|other| other != route);

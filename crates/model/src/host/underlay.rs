@@ -47,6 +47,10 @@ impl Host {
         self.fib.multipath_routes > 0
     }
 
+    pub fn has_route_narrower_than(&self, mtu: u32) -> bool {
+        self.fib.route_mtus.iter().next().is_some_and(|least| *least < mtu)
+    }
+
     /// The addresses that the host takes for its own by a `local` route, as a cloud's agent adds for a balancer's.
     pub fn locally_routed(&self) -> impl Iterator<Item = IpAddr> {
         let local = self.fib.routes_in(LOCAL_TABLE).filter(|route| route.kind == RouteKind::Local);

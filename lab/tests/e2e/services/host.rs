@@ -1,10 +1,11 @@
 //! Other software on the node undoes Bootlace's work, or stands in its way.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bootlace_lab::{Families, Family, Lab, Node, PORT, Run, items, wait_for, within};
+use bootlace_lab::{Families, Family, Lab, Node, PORT, Run, Transport, items, wait_for, within};
 use serde_json::{Value, json};
 use socket2::{Domain, Protocol, Type};
 
@@ -20,6 +21,7 @@ pub const DISTURBANCES: &[Check] = checks![
     strict_reverse_path_filters_break_nothing,
     a_forward_policy_of_drop_breaks_nothing,
     udev_has_no_reason_to_change_a_mac_address,
+    a_firewall_can_ban_a_client_of_another_nodes_pod,
 ];
 
 /// One check for each path through a node.
@@ -79,6 +81,31 @@ fn strict_reverse_path_filters_break_nothing(site: Site) -> Result<()> {
         node.sh("for filter in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 1 > $filter; done")?;
     }
     concurrently(&site, EVERY_PATH)
+}
+
+/// Without a firewall such connections bypass the host's stack, which shows in their source port.
+fn a_firewall_can_ban_a_client_of_another_nodes_pod(site: Site) -> Result<()> {
+    const FIRST_KERNEL_NAT_PORT: u16 = 32_768;
+    let (node, target) =
+        (site.lab.node(1), site.service(json!({"type": "NodePort"}), &[&site.far])?.node_port(1));
+    let ask = || site.outside.net.ask(Transport::Tcp, target);
+    let rule = format!("FORWARD -s {} -p tcp -j REJECT --reject-with tcp-reset", site.outside_ip());
+    let iptables = if site.family == Family::V4 { "iptables" } else { "ip6tables" };
+    node.sh("for it in iptables-nft ip6tables-nft; do $it -P FORWARD ACCEPT; $it -F FORWARD; done")?;
+    // A table of iptables-legacy cannot be removed, so that comes last.
+    for program in ["nft", "legacy"].map(|backend| format!("{iptables}-{backend}")) {
+        wait_for("the shortcut", || {
+            ensure!(ask()?.client.port() < FIRST_KERNEL_NAT_PORT);
+            Ok(())
+        })?;
+        node.sh(&format!("{program} -A {rule}"))?;
+        wait_for(&format!("the ban by {program}"), || {
+            ensure!(ask().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused));
+            Ok(())
+        })?;
+        node.sh(&format!("{program} -D {rule}"))?;
+    }
+    Ok(())
 }
 
 fn a_forward_policy_of_drop_breaks_nothing(site: Site) -> Result<()> {

@@ -4,13 +4,10 @@ use bootlace_datapath::layout::MARK_SEEN;
 use bootlace_model::net::Protocol::{Tcp, Udp};
 
 use super::*;
-use crate::fixture::addresses::node;
 use crate::fixture::bench::Hook::*;
 use crate::fixture::bench::Verdict::*;
 use crate::fixture::bench::on_the_bench;
 use crate::fixture::packet::{Body, Packet};
-
-const ROUTER: std::net::Ipv4Addr = node(254);
 
 #[test]
 fn an_error_about_a_request_is_translated_for_the_client() {

@@ -13,15 +13,18 @@ mod icmp;
 pub mod policy;
 mod random_policies;
 mod services;
+mod snat;
 
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use bootlace_model::net::Protocol;
 
-use crate::fixture::addresses::{ANY, CLUSTER_IP, FAR_POD, HOST, NEIGHBOUR, OUTSIDER, POD, at};
+use crate::fixture::addresses::{ANY, CLUSTER_IP, FAR_POD, HOST, NEIGHBOUR, OUTSIDER, POD, at, node};
 use crate::guest::is_emulated;
 
 const PROTOCOLS: [Protocol; 3] = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp];
+
+const ROUTER: Ipv4Addr = node(254);
 
 const CLIENT: SocketAddrV4 = at(POD, 40_000);
 const HOST_CLIENT: SocketAddrV4 = at(HOST, 40_000);
