@@ -13,8 +13,6 @@ use crate::notifications::Notified;
 
 /// Every node sends an Event for each.
 const MAX_REPORTED: usize = 100;
-/// Beyond this, drift checks take minutes to find one wrong entry anyway, and a few entries show wholesale damage.
-const MANY_FRONTENDS: usize = 4096;
 
 pub struct Services {
     maps: Arc<Maps>,
@@ -59,8 +57,7 @@ impl Controller for Services {
 
     fn has_drifted(&mut self, Context { node, .. }: &mut Context, turn: usize) -> bool {
         let table = &node.cluster.services;
-        let count = if table.keys().len() > MANY_FRONTENDS { DRIFT_WINDOW / 8 } else { DRIFT_WINDOW };
-        let keys = window(table.keys(), turn * count, count).collect();
+        let keys = window(table.keys(), turn * DRIFT_WINDOW, DRIFT_WINDOW).collect();
         let mut frontends = table.frontends(&keys).filter_map(|(key, frontend)| Some((key, frontend?)));
         let has_drifted = frontends.any(|(key, frontend)| !self.service_maps.holds(key, &frontend));
         if has_drifted {

@@ -92,15 +92,13 @@ impl Paths {
 
     /// Returns when it is next due.
     pub fn advance(&mut self, now: Duration, mut send: impl FnMut(&Name, Probe)) -> Duration {
-        let slow = SLOW.max(SLOW_PER_PEER.saturating_mul(self.tracks.len() as u32));
-        let idle = slow.saturating_mul(self.tracks.len().div_ceil(PEERS_PER_IDLE_STRETCH) as u32);
+        let peers = self.tracks.len();
         while let Some((_, name)) = self.queue.first().filter(|(due, _)| *due <= now).cloned()
             && let Some(mut track) = self.take(&name)
         {
             track.decide(now);
             let is_busy = self.busy.contains(&track.underlay);
-            track.due =
-                track.probe(is_busy, if is_busy { slow } else { idle }, now, |probe| send(&name, probe));
+            track.due = track.probe(is_busy, slow_interval(peers, is_busy), now, |probe| send(&name, probe));
             self.put(name, track);
         }
         self.queue.first().map_or(NEVER, |(due, _)| *due)
@@ -147,6 +145,11 @@ impl Paths {
         self.queue.insert((track.due, name.clone()));
         self.tracks.insert(name, track);
     }
+}
+
+pub(super) fn slow_interval(peers: usize, is_busy: bool) -> Duration {
+    let stretch = if is_busy { 1 } else { peers.div_ceil(PEERS_PER_IDLE_STRETCH) };
+    SLOW.max(SLOW_PER_PEER.saturating_mul(peers as u32)).saturating_mul(stretch as u32)
 }
 
 fn is_routed_natively(facts: &Facts, peer: &Peer) -> bool {

@@ -210,6 +210,25 @@ fn only_a_peer_with_traffic_is_probed_fast() {
 }
 
 #[test]
+fn the_larger_the_cluster_the_less_often_a_peer_without_traffic_is_probed() {
+    let seconds = |peers| [true, false].map(|is_busy| paths::slow_interval(peers, is_busy).as_secs());
+    assert_eq!([1, 1000, 5000].map(seconds), [[5, 5], [40, 40], [200, 1000]]);
+}
+
+#[test]
+fn a_long_silent_node_is_asked_less_often_and_its_return_is_still_seen() {
+    let mut node = pair();
+    let pings = |node: &mut Prober| {
+        node.run(10.0, |_| false).sent.iter().filter(|it| it.destination == underlay(2)).count()
+    };
+    node.run(2.0, |_| false);
+    assert_eq!(pings(&mut node), 20);
+    node.run(10.0, |_| false);
+    assert_eq!(pings(&mut node), 4);
+    assert_eq!(node.run(4.0, |_| true).report().reach, Reach::Reached);
+}
+
+#[test]
 fn a_node_is_isolated_only_if_nothing_reaches_any_peer() {
     let mut node = Prober::new(1, 3);
     assert!(!node.run(10.0, |probe| target(probe) == 2).monitor.is_isolated());
