@@ -1,6 +1,7 @@
 //! The programs, their maps, and where they are attached.
 
 mod address_owners;
+mod checksummed;
 mod conntrack;
 mod dns;
 mod events;

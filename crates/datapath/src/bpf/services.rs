@@ -10,6 +10,7 @@ use std::path::Path;
 
 use bootlace_model::services::{Balancing, Clients, Frontend, FrontendKey, ServiceTable};
 
+use super::checksummed::Checksummed;
 use super::maglev::MaglevTables;
 use super::maps::Maps;
 use super::table::{Table, WriteError};
@@ -18,9 +19,9 @@ use crate::layout::*;
 const SCOPES: [scope; 2] = [SCOPE_INSIDE, SCOPE_OUTSIDE];
 
 pub struct ServiceMaps {
-    frontends: Table<frontend_key, frontend>,
-    backends: Table<slot_key, backend>,
-    members: Table<member_key, u8>,
+    frontends: Checksummed<frontend_key, frontend>,
+    backends: Checksummed<slot_key, backend>,
+    members: Checksummed<member_key, u8>,
     source_ranges: Table<source_range_key, u8>,
     affinities: Table<affinity_key, affinity>,
     maglev: MaglevTables,
@@ -36,9 +37,9 @@ impl ServiceMaps {
         let frontends = maps.table("frontends")?;
         Ok(Self {
             maglev: MaglevTables::open(maps, &frontends)?,
-            frontends,
-            backends: maps.table("backends")?,
-            members: maps.table("members")?,
+            frontends: Checksummed::new(frontends)?,
+            backends: Checksummed::new(maps.table("backends")?)?,
+            members: Checksummed::new(maps.table("members")?)?,
             source_ranges,
             affinities: maps.table("affinities")?,
             ranges_held,
@@ -54,7 +55,7 @@ impl ServiceMaps {
         prune: bool,
     ) -> BTreeMap<FrontendKey, WriteError> {
         // A cold start has nothing to prune.
-        let prune = prune && !self.is_empty();
+        let prune = prune && !(self.is_empty() && self.is_intact());
         let failed = self.write(table, keys);
         // Prune only after writing. A resized map starts empty, which would make the other maps' entries look
         // orphaned while the old programs still use them.
@@ -72,6 +73,11 @@ impl ServiceMaps {
         self.frontends.get(&key) == Some(encode(wanted, &lists, maglev_table))
             && self.maglev.has(maglev_table)
             && SCOPES.map(|scope| self.read_list(key, scope)) == lists
+    }
+
+    /// Whether nobody else has changed a frontend or a backend since the last prune. It scans the maps.
+    pub fn is_intact(&self) -> bool {
+        self.frontends.is_intact() && self.backends.is_intact() && self.members.is_intact()
     }
 
     fn is_empty(&self) -> bool {
@@ -175,7 +181,7 @@ impl ServiceMaps {
         let unwanted: Vec<_> =
             self.ranges_held.keys().filter(|key| !wanted(&(**key).into())).copied().collect();
         unwanted.into_iter().for_each(|key| self.keep_ranges(key, &HashSet::new()));
-        Ok(())
+        self.frontends.accept().and(self.backends.accept()).and(self.members.accept())
     }
 
     fn read_list(&self, key: frontend_key, scope: scope) -> Vec<backend> {

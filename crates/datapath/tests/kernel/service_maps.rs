@@ -58,6 +58,7 @@ fn held(bench: &Bench) -> Model {
 #[track_caller]
 fn assert_holds(bench: &Bench, model: &Model, when: &str) {
     assert_eq!(held(bench), *model, "{when}");
+    assert!(bench.node.services.is_intact(), "{when}");
     let mut wanted = BTreeMap::from([("frontends", model.len())]);
     for (key, frontend) in model {
         let slots = frontend.backends.len() + frontend.outside_backends.as_ref().map_or(0, Vec::len);
@@ -250,6 +251,29 @@ fn the_running_programs_serve_on_while_resized_maps_are_filled() {
             });
             assert_holds(&bench, &model, "after a resize");
             assert_eq!(bench.node.maps.read_announcements(), announcements);
+        }
+    });
+}
+
+#[test]
+fn another_programs_change_is_found_at_one_scan_and_mended() {
+    on_the_bench(|bench| {
+        let (family, mut model) = (bench.family, Model::new());
+        let mut table = ServiceTable::new(Name::default(), &bench.node.settings);
+        offer(&mut table, family, 1, 0..3);
+        sync(bench, &mut table, &mut model);
+        let (served, unknown) =
+            (*model.keys().last().unwrap(), frontend_key(family, Protocol::Udp, at(ANY, 53)));
+        let elsewhere = backed_by(family, &[at(POD, 1), at(POD, 2), at(POD, 3)]);
+        for (key, frontend) in [(served, None), (served, Some(&elsewhere)), (unknown, Some(&elsewhere))] {
+            let mut other = ServiceMaps::open(&bench.node.maps).unwrap();
+            match frontend {
+                Some(frontend) => other.set(key, frontend).unwrap(),
+                None => other.remove(key),
+            }
+            assert!(!bench.node.services.is_intact(), "{key}");
+            assert!(bench.node.services.sync(&table, &table.keys().collect(), true).is_empty());
+            assert_holds(bench, &model, &format!("after {key} was mended"));
         }
     });
 }
